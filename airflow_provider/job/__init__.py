@@ -1,0 +1,1 @@
+"""What a job is. Pure values: no Airflow and no I/O."""

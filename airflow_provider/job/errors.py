@@ -1,0 +1,21 @@
+"""The kinds of error, named by what should happen next."""
+
+
+class GpuJobsError(Exception):
+    """Something went wrong that a later try may mend, such as a full disk."""
+
+
+class PermanentError(GpuJobsError):
+    """No retry can mend this."""
+
+
+class InvalidJob(PermanentError, ValueError):
+    """An argument or connection field is wrong. The message names the field and the fix."""
+
+
+class Refused(PermanentError):
+    """The other side said no: bad credentials, a wrong host key, an unknown partition."""
+
+
+class Outage(GpuJobsError):
+    """The other side did not answer. What was asked of it may or may not have happened."""
