@@ -1,0 +1,117 @@
+"""Read numbers, sizes and durations as people type them. Templates deliver all of them as text."""
+
+import math
+import re
+from collections.abc import Mapping
+from datetime import timedelta
+
+from airflow_provider.job.errors import InvalidJob
+
+MEGABYTE = 1024**2
+LONGEST_DURATION = timedelta(days=3650)
+
+_NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,15})?"
+_SIZE = re.compile(rf"({_NUMBER}) *(?:([kmgt])i?b?)?")
+_BYTES = {"k": 1024, "m": MEGABYTE, "g": 1024**3, "t": 1024**4, None: MEGABYTE}
+_AMOUNT = re.compile(rf"({_NUMBER}) *([a-z]+)[ ,]*")
+_CLOCK = re.compile(r"(?:([0-9]{1,9})(?:-| days?, ))?([0-9]{1,9}(?::[0-9]{1,9}){0,3})")
+_MINUTE, _HOUR, _DAY = 60, 3600, 86400
+_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), _MINUTE),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), _HOUR),
+    **dict.fromkeys(("d", "day", "days"), _DAY),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * _DAY),
+}
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+
+
+def parse_count(field: str, value: object, minimum: int = 1) -> int:
+    match = re.fullmatch(r"([0-9]{1,9})(?:\.0+)?", str(value).strip())
+    if not match or int(match[1]) < minimum:
+        raise InvalidJob(f"{field} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(match[1])
+
+
+def parse_bool(field: str, value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _BOOLEANS:
+        raise InvalidJob(f"{field} must be true or false, not {value!r}.")
+    return _BOOLEANS[word]
+
+
+def parse_size(field: str, value: object) -> int:
+    """Return bytes. Units are binary and a bare number is megabytes, as in Slurm."""
+    match = _SIZE.fullmatch(str(value).strip().lower())
+    if not match:
+        raise InvalidJob(f"{field} must be a size such as '64G' or '512M', not {value!r}.")
+    return math.ceil(float(match[1]) * _BYTES[match[2]])
+
+
+def parse_duration(field: str, value: object, bare_unit: int = _MINUTE) -> timedelta:
+    """Read a timedelta, "1h30m" or Slurm's spellings. A bare number counts `bare_unit` seconds."""
+    if isinstance(value, timedelta):
+        seconds: float | None = value.total_seconds()
+    else:
+        seconds = _read_seconds(str(value).strip().lower(), bare_unit)
+    if seconds is None or not 0 < seconds <= LONGEST_DURATION.total_seconds():
+        raise InvalidJob(
+            f"{field} must be a duration above zero and under ten years, such as '4h', '90m', "
+            f"'1-12:00:00' or a timedelta, not {value!r}."
+        )
+    return timedelta(seconds=seconds)
+
+
+def _read_seconds(text: str, bare_unit: int) -> float | None:
+    if re.fullmatch(_NUMBER, text):
+        return float(text) * bare_unit
+    if _CLOCK.fullmatch(text):
+        return clock_seconds(text)
+    amounts = _AMOUNT.findall(text)
+    if not amounts or _AMOUNT.sub("", text) or any(unit not in _SECONDS for _, unit in amounts):
+        return None
+    return sum(float(number) * _SECONDS[unit] for number, unit in amounts)
+
+
+def clock_seconds(text: str) -> int | None:
+    """Read Slurm's six forms of a duration, D:H:M:S, and a timedelta that a template printed."""
+    match = _CLOCK.fullmatch(text)
+    if not match:
+        return None
+    parts = [int(part) for part in match[2].split(":")]
+    if match[1]:
+        parts = [int(match[1]), *parts, *[0] * (3 - len(parts))]
+    elif len(parts) == 1:
+        parts.append(0)
+    if len(parts) > 4:
+        return None
+    return sum(part * unit for part, unit in zip(reversed(parts), (1, _MINUTE, _HOUR, _DAY), strict=False))
+
+
+def parse_text(field: str, value: object) -> str:
+    """Accept text, and the numbers and paths that stand for it."""
+    if value is None or isinstance(value, bytes | Mapping | list | tuple | set):
+        raise InvalidJob(f"{field} must be text, not {type(value).__name__}.")
+    text = str(value)
+    if "\0" in text:
+        raise InvalidJob(f"{field} holds a NUL character, which no process can be given. Remove it.")
+    return text
+
+
+def parse_line(field: str, value: object) -> str:
+    text = parse_text(field, value)
+    if re.search(r"[\r\n]", text):
+        raise InvalidJob(f"{field} holds a line break: {text!r}. Keep it on one line.")
+    return text
+
+
+def parse_mapping(field: str, value: object) -> Mapping[object, object]:
+    if not isinstance(value, Mapping):
+        raise InvalidJob(
+            f"{field} must be a dict, not {type(value).__name__}. If a template should give a dict, "
+            "set render_template_as_native_obj=True on the DAG."
+        )
+    return value
