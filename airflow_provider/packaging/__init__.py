@@ -1,0 +1,1 @@
+"""From a source of code to a snapshot: its exact files, named by one digest."""

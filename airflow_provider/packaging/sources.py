@@ -1,0 +1,198 @@
+"""Where a job's code comes from.
+
+DAG files import this module, so it stays light. Until a task runs, any field may hold a template, so
+`check_code` does the checking and the constructors do none.
+"""
+
+import dataclasses
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import PurePosixPath
+from typing import ClassVar
+
+from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.values import parse_bool, parse_line, parse_size, parse_text
+
+# A token often stands in the place of the user name, so the name is hidden too.
+_URL_CREDENTIALS = re.compile(r"(?<=://)(?:[^/\s]*|[^/\s:@]*:[^\s@]*)@")
+
+
+@dataclass(frozen=True)
+class GitCode:
+    """The committed files of a git repository.
+
+    :param path_or_url: A URL, a repository on the worker, or a directory inside one.
+    :param ref: A branch, a tag or a commit.
+    :param conn_id: The connection that holds the token or the SSH key.
+    :param subpath: The one directory to ship. It becomes the top of the code.
+    :param submodules: Ship submodules too, at the commits that `ref` records.
+    :param include: Untracked files to ship as well, as gitignore-style patterns.
+    :param require_clean: Fail when there are uncommitted changes, instead of leaving them out.
+    :param max_size: The size limit, such as "5G".
+    """
+
+    path_or_url: str | os.PathLike[str]
+    ref: str = "HEAD"
+    _: KW_ONLY
+    conn_id: str | None = None
+    subpath: str | os.PathLike[str] | None = None
+    submodules: bool | str = True
+    include: str | Sequence[str] = ()
+    require_clean: bool | str = False
+    max_size: int | str | None = None
+
+    template_fields: ClassVar[tuple[str, ...]] = (
+        "path_or_url",
+        "ref",
+        "conn_id",
+        "subpath",
+        "submodules",
+        "include",
+        "require_clean",
+        "max_size",
+    )
+
+    def __repr__(self) -> str:
+        first, *others = dataclasses.fields(self)
+        changed = [field.name for field in others if repr(getattr(self, field.name)) != repr(field.default)]
+        location = getattr(self, first.name)
+        shown = hide_credentials(location) if isinstance(location, str) else location
+        return (
+            f"GitCode({', '.join([repr(shown), *(f'{name}={getattr(self, name)!r}' for name in changed)])})"
+        )
+
+
+@dataclass(frozen=True)
+class LocalCode:
+    """The files of a directory on the worker, as they are when the task runs.
+
+    :param path: The directory, or a single file.
+    :param include: Gitignore-style patterns of what to ship. The default is everything.
+    :param exclude: Patterns of what to leave out, beside `.git`, `__pycache__` and the like.
+    :param max_size: The size limit, such as "5G".
+    """
+
+    path: str | os.PathLike[str]
+    include: str | Sequence[str] = ()
+    exclude: str | Sequence[str] = ()
+    max_size: int | str | None = None
+
+    template_fields: ClassVar[tuple[str, ...]] = ("path", "include", "exclude", "max_size")
+
+
+Source = GitCode | LocalCode
+Code = Source | Mapping[str, Source]
+
+
+def hide_credentials(text: str) -> str:
+    return _URL_CREDENTIALS.sub("***@", text)
+
+
+def is_url(location: str) -> bool:
+    """Tell a URL from a path as git does: a colon comes before any slash."""
+    return re.match(r"[^/]+:", location) is not None
+
+
+def check_code(value: object) -> Code:
+    """Return `value` with its fields in their plain forms, or raise InvalidJob. Does no I/O."""
+    if not isinstance(value, Mapping):
+        return _check_source("code", value)
+    if not value:
+        raise InvalidJob("code is an empty dict. Name a source in it, or pass code=None to ship nothing.")
+    sources: dict[str, Source] = {}
+    for key, source in value.items():
+        directory = _check_directory("A key of code", key)
+        if directory in sources:
+            raise InvalidJob(f"code names the directory {directory or '.'!r} twice. Keep one of the two.")
+        sources[directory] = _check_source(f"code[{key!r}]", source)
+    return sources
+
+
+def _check_source(field: str, value: object) -> Source:
+    if isinstance(value, GitCode):
+        return _check_git(field, value)
+    if isinstance(value, LocalCode):
+        return _check_local(field, value)
+    raise InvalidJob(
+        f"{field} must be a GitCode or a LocalCode, not {type(value).__name__}. "
+        "Write GitCode(path_or_url) or LocalCode(path), or a dict of sub-directory to either."
+    )
+
+
+def _check_git(field: str, source: GitCode) -> GitCode:
+    location = _check_location(f"{field}.path_or_url", source.path_or_url)
+    checked = GitCode(
+        location,
+        _check_ref(f"{field}.ref", source.ref),
+        conn_id=parse_line(f"{field}.conn_id", source.conn_id) if source.conn_id else None,
+        subpath=_check_directory(f"{field}.subpath", source.subpath or "") or None,
+        submodules=parse_bool(f"{field}.submodules", source.submodules),
+        include=_check_patterns(f"{field}.include", source.include),
+        require_clean=parse_bool(f"{field}.require_clean", source.require_clean),
+        max_size=_check_max_size(f"{field}.max_size", source.max_size),
+    )
+    if is_url(location) and (location.startswith("-") or re.search(r"[\r\n]", location)):
+        raise InvalidJob(f"{field}.path_or_url is not a URL. Write it as https://host/repo or git@host:repo.")
+    if is_url(location) and checked.include:
+        raise InvalidJob(
+            f"{field}.include adds untracked files, and a URL has none. Add a LocalCode beside it: "
+            "code={'.': GitCode(...), 'extra': LocalCode(...)}."
+        )
+    return checked
+
+
+def _check_local(field: str, source: LocalCode) -> LocalCode:
+    path = _check_location(f"{field}.path", source.path)
+    if "://" in path:
+        raise InvalidJob(f"{field}.path is a URL, and LocalCode takes a directory. Use GitCode for a URL.")
+    return LocalCode(
+        path,
+        include=_check_patterns(f"{field}.include", source.include),
+        exclude=_check_patterns(f"{field}.exclude", source.exclude),
+        max_size=_check_max_size(f"{field}.max_size", source.max_size),
+    )
+
+
+def _check_location(field: str, value: object) -> str:
+    location = parse_text(field, value)
+    if not location.strip():
+        raise InvalidJob(f"{field} is empty. Write '.' for the directory of the DAG file.")
+    return location
+
+
+def _check_ref(field: str, value: object) -> str:
+    ref = parse_text(field, value).strip()
+    if not re.fullmatch(r"[^-+^\s:*?\[\\][^\s:*?\[\\]*", ref) or ".." in ref:
+        raise InvalidJob(f"{field} must name one branch, tag or commit, such as 'main', not {value!r}.")
+    return ref
+
+
+def _check_directory(field: str, value: object) -> str:
+    path = PurePosixPath(parse_text(field, value))
+    if path.is_absolute() or ".." in path.parts:
+        raise InvalidJob(f"{field} must be a relative path without '..', such as 'src', not {value!r}.")
+    return "/".join(path.parts)
+
+
+def _check_patterns(field: str, value: object) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    items = value if isinstance(value, list | tuple) else [value]
+    patterns = tuple(pattern for item in items if (pattern := parse_line(field, item)).strip())
+    for pattern in patterns:
+        if {".", ".."} & set(pattern.removeprefix("!").split("/")):
+            raise InvalidJob(
+                f"{field} holds {pattern!r}, which can match nothing: patterns have no '.' or '..' part. "
+                "Write '/name' for a name at the top of the source."
+            )
+    return patterns
+
+
+def _check_max_size(field: str, value: int | str | None) -> int | str | None:
+    if value is None or value == "":
+        return None
+    if not parse_size(field, value):
+        raise InvalidJob(f"{field} must be above zero, such as '5G'.")
+    return value
