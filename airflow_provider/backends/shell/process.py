@@ -1,0 +1,129 @@
+"""A shell in a subprocess: on this machine, or wherever a prefix such as `ssh host` leads."""
+
+import getpass
+import os
+import selectors
+import shlex
+import signal
+import socket
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from airflow_provider.backends.shell.base import Link, Shell, Traffic
+from airflow_provider.job.errors import InvalidJob, Outage
+
+_READ_SIZE = 1 << 16
+_EXIT_GRACE = 1.0
+
+
+def job_safe_environment() -> dict[str, str]:
+    """This process's environment without Airflow's variables, which hold secrets that Slurm would store."""
+    return {name: value for name, value in os.environ.items() if not name.startswith(("AIRFLOW", "_AIRFLOW"))}
+
+
+class ProcessShell(Shell):
+    """Runs each script in a new `[*prefix, "bash"]`."""
+
+    def __init__(self, prefix: Sequence[str] = ()) -> None:
+        self._prefix = tuple(prefix)
+        # Only the program is named, because its arguments may hold a token.
+        via = f" through {shlex.quote(self._prefix[0])}" if self._prefix else ""
+        self.label = f"{_user()}@{socket.gethostname()}{via}"
+
+    @contextmanager
+    def _open(self, timeout: float) -> Iterator[Link]:
+        link = _ProcessLink(self._start())
+        try:
+            yield link
+        except BaseException:
+            # Before its input closes, or the script would take half a payload for the whole.
+            link.kill()
+            raise
+        finally:
+            link.close()
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        argv = [*self._prefix, "bash"]
+        try:
+            return subprocess.Popen(
+                argv,
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=job_safe_environment(),
+                start_new_session=True,
+            )
+        except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+            fix = "Correct the connection's command_prefix, or install it" if self._prefix else "Install it"
+            raise InvalidJob(f"Cannot run {argv[0]!r}: {error.strerror}. {fix} on this machine.") from None
+        except OSError as error:
+            raise Outage(f"Could not start {argv[0]!r}: {error.strerror}.") from error
+
+
+class _ProcessLink:
+    def __init__(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdin and process.stdout and process.stderr
+        self._process = process
+        self._stdin, self._stdout, self._stderr = process.stdin, process.stdout, process.stderr
+        self._open_outputs = [self._stdout.fileno(), self._stderr.fileno()]
+        os.set_blocking(self._stdin.fileno(), False)
+
+    def exchange(self, data: memoryview, wait: float) -> Traffic:
+        writing = [self._stdin.fileno()] if data and not self._stdin.closed else []
+        ready = _ready(self._open_outputs, writing, wait) if self._open_outputs else set()
+        sent = self._write(data) if ready.intersection(writing) else 0
+        stdout, stderr = (
+            self._read(fd) if fd in ready else b"" for fd in (self._stdout.fileno(), self._stderr.fileno())
+        )
+        return Traffic(sent, stdout, stderr, closed=not self._open_outputs)
+
+    def end_input(self) -> None:
+        self._stdin.close()
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):  # Under sudo it is not ours to signal.
+            os.killpg(self._process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        for pipe in (self._stdin, self._stdout, self._stderr):
+            pipe.close()
+        try:
+            self._process.wait(_EXIT_GRACE)
+        except subprocess.TimeoutExpired:
+            # Only the prefix command lingers. What the script left running is meant to stay.
+            with suppress(PermissionError):
+                self._process.kill()
+                self._process.wait()
+
+    def _write(self, data: memoryview) -> int:
+        try:
+            return os.write(self._stdin.fileno(), data)
+        except BlockingIOError:
+            return 0
+        except BrokenPipeError:
+            self.end_input()
+            return 0
+
+    def _read(self, fd: int) -> bytes:
+        data = os.read(fd, _READ_SIZE)
+        if not data:
+            self._open_outputs.remove(fd)
+        return data
+
+
+def _ready(reading: list[int], writing: list[int], wait: float) -> set[int]:
+    with selectors.PollSelector() as selector:  # select() cannot take a busy triggerer's high descriptors.
+        for fd in reading:
+            selector.register(fd, selectors.EVENT_READ)
+        for fd in writing:
+            selector.register(fd, selectors.EVENT_WRITE)
+        return {key.fd for key, _ in selector.select(wait)}
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # A container may run under an id that has no name.
+        return str(os.getuid())
