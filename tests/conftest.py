@@ -1,0 +1,46 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from harness import skips
+from harness.cluster import SlurmCluster
+from harness.sharing import close_shared, shared
+
+RUN_DIR = pytest.StashKey[Path]()
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    max_examples=50,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(skips)
+    # The cluster's user reads files that the tests write.
+    os.umask(0o022)
+    if hasattr(config, "workerinput"):
+        run_dir = Path(config.workerinput["run_dir"])
+    else:
+        run_dir = Path(tempfile.mkdtemp(prefix="gpujobs-run-"))
+        config.add_cleanup(lambda: close_shared(run_dir))
+    config.stash[RUN_DIR] = run_dir
+    # Importing Airflow reads and writes its home, which must not be the developer's.
+    os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-home-", dir=run_dir)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["run_dir"] = str(node.config.stash[RUN_DIR])
+
+
+@pytest.fixture(scope="session")
+def cluster(pytestconfig):
+    """Shared with tests that run meanwhile. To stop a part or count logins, start a `SlurmCluster`."""
+    return shared(pytestconfig.stash[RUN_DIR], SlurmCluster)

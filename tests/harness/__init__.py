@@ -1,0 +1,1 @@
+"""Real Slurm, sshd and Airflow for the tests, each on loopback in a private directory."""

@@ -1,0 +1,229 @@
+"""A real four-node Slurm cluster on this machine, behind its own sshd."""
+
+import ipaddress
+import secrets
+import socket
+from dataclasses import dataclass
+from datetime import datetime
+
+import pytest
+
+from harness.job_python import SYSTEM_PYTHON, ensure_job_python
+from harness.machine import SYSTEM_PATH, as_user, free_port, require, run
+from harness.sandbox import Sandbox, Service
+from harness.slurm_config import NODES, write_config
+from harness.sshd import Sshd
+from harness.waiting import wait_until
+
+PROGRAMS = ("slurmctld", "slurmd", "slurmdbd", "sbatch", "munged", "mariadbd", "sshd", SYSTEM_PYTHON)
+MARIADB_OPTIONS = (
+    "--no-defaults",
+    "--user=mysql",
+    "--skip-networking",
+    "--innodb-log-file-size=8M",
+    "--innodb-flush-log-at-trx-commit=0",
+    "--innodb-flush-method=nosync",
+    "--innodb-file-per-table=0",
+    "--innodb-use-native-aio=0",
+    "--debug-no-sync",
+)
+
+
+@dataclass(frozen=True)
+class RecordedJob:
+    id: str
+    name: str
+    state: str
+    exit_code: int
+    signal: int
+    start: datetime | None
+    end: datetime | None
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    id: str
+    state: str
+    nodes: str
+    reason: str
+    name: str
+
+
+class SlurmCluster(Service):
+    """Nodes n1 to n4, each with 64 CPUs, 500 GB and 8 fake GPUs.
+
+    Partitions: `batch` (the default), `small` (one node, 10 minutes), `urgent` (preempts the others,
+    by requeue) and `down` (jobs pend). Lines in `slurm_conf` and `sshd_config` override the defaults.
+    """
+
+    nodes = NODES
+
+    def __init__(self, *, accounting=True, slurm_conf=(), sshd_config=(), shell="bash", user=None):
+        require("A Slurm cluster", *PROGRAMS, shell)
+        self._address = _own_address()
+        self._accounting, self._slurm_conf = accounting, list(slurm_conf)
+        path = f"{ensure_job_python()}:{SYSTEM_PATH}"
+        self.sandbox = Sandbox("slurm")
+        self.env = {
+            "PATH": path,
+            "SLURM_CONF": str(self.sandbox.path / "slurm.conf"),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+        }
+        self.sshd = sshd = Sshd(shell=shell, user=user, env=self.env, config=sshd_config)
+        self.user, self.password, self.home = sshd.user, sshd.password, sshd.home
+        self.host, self.port, self.key_file = sshd.host, sshd.port, sshd.key_file
+
+    @property
+    def host_key(self):
+        return self.sshd.host_key
+
+    @property
+    def command_prefix(self):
+        """The argv that runs a command as the user, in the environment of an SSH command."""
+        env = {**self.env, "HOME": self.home, "USER": self.user, "LOGNAME": self.user}
+        assignments = [f"{name}={value}" for name, value in env.items()]
+        return [*as_user(self.user), "env", "-i", f"--chdir={self.home}", *assignments]
+
+    def new_root_dir(self):
+        return self.sshd.new_root_dir()
+
+    def connection(self, **extras):
+        return self.sshd.connection(**extras)
+
+    def logins(self):
+        return self.sshd.logins()
+
+    def run(self, *argv, **options):
+        """Run a command as Slurm's administrator, and return its output."""
+        return run(*argv, env=self.env, **options).stdout
+
+    def run_as_user(self, *argv, **options):
+        return run(*self.command_prefix, *argv, **options).stdout
+
+    def jobs(self, name_contains=""):
+        """What accounting holds, a row for each run of a requeued job. It lags by a few seconds."""
+        fields = "--format=JobID,State,ExitCode,Start,End,JobName"
+        rows = self.run("sacct", "-aDXnP", "--starttime=now-1days", fields).splitlines()
+        return [job for job in map(_recorded_job, rows) if name_contains in job.name]
+
+    def queue(self, name_contains=""):
+        """The jobs that have not finished."""
+        rows = self.run("squeue", "--all", "--noheader", "--format=%i|%T|%N|%r|%j").splitlines()
+        jobs = [QueuedJob(*row.split("|", 4)) for row in rows]
+        return [job for job in jobs if name_contains in job.name]
+
+    def start_controller(self):
+        self.sandbox.spawn("slurmctld", "slurmctld", "-D", env=self.env)
+        self.sandbox.wait_ready("slurmctld", lambda: "is UP" in self.run("scontrol", "ping", check=False))
+
+    def stop_controller(self):
+        self.sandbox.stop("slurmctld")
+
+    def start_slurmdbd(self):
+        env = {**self.env, "MYSQL_UNIX_PORT": str(self._database_socket)}
+        self.sandbox.spawn("slurmdbd", "slurmdbd", "-D", env=env)
+        self.sandbox.wait_ready("slurmdbd", lambda: self.run("sacctmgr", "-n", "show", "tres", check=False))
+
+    def stop_slurmdbd(self):
+        self.sandbox.stop("slurmdbd")
+
+    def start_sshd(self):
+        self.sshd.start_sshd()
+
+    def stop_sshd(self):
+        self.sshd.stop_sshd()
+
+    def drop_sessions(self):
+        self.sshd.drop_sessions()
+
+    def start_node(self, *names):
+        for name in names:
+            self.sandbox.directory(f"spool-{name}")
+            self.sandbox.spawn(name, "slurmd", "-D", "-N", name, env=self.env)
+        wait_until(lambda: set(names) <= self._nodes_in_service(), explain=self.sandbox.logs)
+
+    def stop_node(self, name):
+        """Kill the node and its processes, and tell the controller, which takes minutes to notice."""
+        self.sandbox.kill(name)
+        self.run("scontrol", "update", f"NodeName={name}", "State=DOWN", "Reason=Not responding")
+
+    def close(self):
+        self.sandbox.remove()
+        self.sshd.close()
+
+    def _start(self):
+        write_config(
+            self.sandbox,
+            hostname=socket.gethostname().partition(".")[0],
+            address=self._address,
+            ports={name: free_port() for name in ("slurmctld", "slurmdbd", *NODES)},
+            accounting=self._accounting,
+            extra_lines=self._slurm_conf,
+        )
+        self._start_munge()
+        if self._accounting:
+            self._start_database()
+            self.start_slurmdbd()
+            self._register_accounts()
+        self.sandbox.directory("state")
+        self.start_controller()
+        self.start_node(*NODES)
+        self.sshd.start()
+
+    def _start_munge(self):
+        directory = self.sandbox.path
+        key = self.sandbox.write("munge.key", secrets.token_hex(64), mode=0o600)
+        files = [f"--{name}-file={directory}/munge.{name}" for name in ("pid", "seed")]
+        self.sandbox.spawn(
+            "munged",
+            "munged",
+            "--foreground",
+            f"--socket={directory}/munge.socket",
+            f"--key-file={key}",
+            *files,
+        )
+        self.sandbox.wait_ready("munged", (directory / "munge.socket").exists)
+
+    @property
+    def _database_socket(self):
+        return self.sandbox.path / "mariadb/socket"
+
+    def _start_database(self):
+        data = self.sandbox.directory("mariadb", owner="mysql", mode=0o700)
+        # Servers that share a directory for temporary tables delete each other's.
+        options = [*MARIADB_OPTIONS, f"--datadir={data}", f"--tmpdir={data}"]
+        run("mariadb-install-db", *options, "--skip-test-db")
+        self.sandbox.spawn("mariadb", "mariadbd", *options, f"--socket={self._database_socket}")
+        self.sandbox.wait_ready("mariadb", self._database_socket.exists)
+
+    def _register_accounts(self):
+        self.run("sacctmgr", "-i", "add", "cluster", "test")
+        self.run("sacctmgr", "-i", "add", "account", "research")
+        self.run("sacctmgr", "-i", "add", "user", self.user, "account=research")
+
+    def _nodes_in_service(self):
+        rows = map(str.split, self.run("sinfo", "--Node", "--noheader", "--format=%N %t").splitlines())
+        return {name for name, state in rows if state in ("idle", "mix", "alloc")}
+
+
+def _own_address():
+    """Slurm's daemons listen on every address or on the host name's, and offer no other choice."""
+    name = socket.gethostname()
+    try:
+        address = socket.gethostbyname(name)
+    except socket.gaierror:
+        address = None
+    if not address or not ipaddress.ip_address(address).is_loopback:
+        pytest.skip(f"A Slurm cluster on loopback needs `127.0.0.1 {name}` first in /etc/hosts")
+    return address
+
+
+def _recorded_job(row):
+    job_id, state, exit_status, start, end, name = row.split("|", 5)
+    exit_code, signal = map(int, exit_status.split(":"))
+    return RecordedJob(job_id, name, state.split()[0], exit_code, signal, _time(start), _time(end))
+
+
+def _time(text):
+    return datetime.fromisoformat(text).astimezone() if text[:1].isdigit() else None

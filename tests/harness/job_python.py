@@ -1,0 +1,69 @@
+"""A Python with torch for the cluster's user, who may be unable to read the tests' own."""
+
+import os
+import shutil
+import stat
+import sys
+from importlib import metadata
+
+from packaging.requirements import Requirement
+
+from harness.machine import cache_entry, run
+
+SYSTEM_PYTHON = "/usr/bin/python3"
+PACKAGES = ("torch", "numpy")
+TORCHRUN = """\
+#!{python}
+from torch.distributed.run import main
+
+if __name__ == "__main__":
+    main()
+"""
+
+
+def ensure_job_python():
+    """Return a directory that holds `python` and `torchrun`."""
+    pins = [f"{name}=={metadata.version(name)}" for name in PACKAGES]
+    with cache_entry("-".join(["python", *map(metadata.version, PACKAGES)])) as venv:
+        if not (venv / "complete").exists():
+            shutil.rmtree(venv, ignore_errors=True)
+            run(SYSTEM_PYTHON, "-m", "venv", "--without-pip", venv)
+            _install(venv, pins)
+            (venv / "complete").touch()
+        return venv / "bin"
+
+
+def _install(venv, pins):
+    python = venv / "bin/python"
+    site_packages = venv / "lib/python{}.{}/site-packages".format(*sys.version_info)
+    if not site_packages.exists():
+        # Another version of Python cannot load our compiled modules.
+        run(sys.executable, "-m", "pip", "--python", python, "install", *pins, env=os.environ, timeout=900)
+        return
+    for name in _with_dependencies(PACKAGES):
+        for file in metadata.files(name):
+            if file.parts[0] != ".." and file.locate().exists():
+                _link_or_copy(file.locate(), site_packages / file)
+    (venv / "bin/torchrun").write_text(TORCHRUN.format(python=python))
+    (venv / "bin/torchrun").chmod(0o755)
+
+
+def _with_dependencies(names):
+    found = set(names)
+    for name in names:
+        requirements = map(Requirement, metadata.requires(name) or [])
+        needed = [each.name for each in requirements if not each.marker or each.marker.evaluate()]
+        found |= _with_dependencies(needed)
+    return found
+
+
+def _link_or_copy(source, target):
+    if target.exists():
+        return
+    target.parent.mkdir(parents=True, exist_ok=True)
+    status = source.stat()
+    if status.st_mode & stat.S_IROTH and status.st_dev == target.parent.stat().st_dev:
+        target.hardlink_to(source)
+    else:
+        shutil.copyfile(source, target)
+        target.chmod(0o755)
