@@ -182,12 +182,23 @@ def _check_patterns(field: str, value: object) -> tuple[str, ...]:
     items = value if isinstance(value, list | tuple) else [value]
     patterns = tuple(pattern for item in items if (pattern := parse_line(field, item)).strip())
     for pattern in patterns:
-        if {".", ".."} & set(pattern.removeprefix("!").split("/")):
-            raise InvalidJob(
-                f"{field} holds {pattern!r}, which can match nothing: patterns have no '.' or '..' part. "
-                "Write '/name' for a name at the top of the source."
-            )
+        _check_pattern(field, pattern)
     return patterns
+
+
+def _check_pattern(field: str, pattern: str) -> None:
+    # Imported here so that only a DAG file with patterns waits for pathspec.
+    from airflow_provider.packaging.patterns import compile_patterns
+
+    if {".", ".."} & set(pattern.removeprefix("!").split("/")):
+        raise InvalidJob(
+            f"{field} holds {pattern!r}, which can match nothing: patterns have no '.' or '..' part. "
+            "Write '/name' for a name at the top of the source."
+        )
+    try:
+        compile_patterns([pattern])
+    except (ValueError, re.error) as error:
+        raise InvalidJob(f"{field} holds {pattern!r}. Write it as a line of a .gitignore file.") from error
 
 
 def _check_max_size(field: str, value: int | str | None) -> int | str | None:

@@ -1,0 +1,116 @@
+"""Read a directory on the worker."""
+
+import logging
+import os
+import stat
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+from airflow_provider.job.errors import GpuJobsError, InvalidJob
+from airflow_provider.packaging.entries import CHUNK_SIZE, Entry, Kind, join, measure
+from airflow_provider.packaging.limits import Limits
+from airflow_provider.packaging.patterns import Selection
+from airflow_provider.packaging.sources import LocalCode
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class LocalFile:
+    path: str
+    location: str
+    mode: int
+    size: int = 0
+
+    def to_entry(self, directory: str) -> Entry:
+        path = join(directory, self.path)
+        if stat.S_ISDIR(self.mode):
+            return Entry(path, Kind.DIRECTORY)
+        if stat.S_ISLNK(self.mode):
+            return Entry(path, Kind.SYMLINK, target=_read_link(self.location))
+        kind = Kind.EXECUTABLE if self.mode & stat.S_IXUSR else Kind.FILE
+        chunks = partial(_read_file, self.location)
+        return Entry(path, kind, *measure(chunks()), chunks=chunks)
+
+
+def read_local(field: str, source: LocalCode, directory: str, base_dir: Path) -> list[Entry]:
+    top = locate(f"{field}.path", source.path, base_dir)
+    limits = Limits.of(field, source.max_size)
+    found: Iterable[LocalFile]
+    if top.is_dir():
+        found = walk(top, Selection(source.include, source.exclude))
+    elif top.is_file():
+        found = [LocalFile(Path(source.path).name, str(top), top.stat().st_mode, top.stat().st_size)]
+    else:
+        found = []
+    files = list(islice(found, limits.files + 1))
+    limits.check(files)
+    if all(stat.S_ISDIR(file.mode) for file in files):
+        raise InvalidJob(
+            f"{field} is empty: no file in {str(top)!r} is left. Check path, include and exclude."
+        )
+    return [file.to_entry(directory) for file in files]
+
+
+def locate(field: str, path: str | os.PathLike[str], base_dir: Path) -> Path:
+    try:
+        return (base_dir / Path(path).expanduser()).resolve(strict=True)
+    except (OSError, RuntimeError) as error:
+        raise InvalidJob(
+            f"{field} is {str(path)!r}, which the worker cannot open: {error}. "
+            f"A relative path starts at {str(base_dir)!r}."
+        ) from error
+
+
+def walk(top: Path, selection: Selection) -> Iterator[LocalFile]:
+    pending = [(str(top), "")]
+    while pending:
+        location, directory = pending.pop()
+        try:
+            with os.scandir(location) as scan:
+                children = list(scan)
+            if directory and not children and selection.takes(f"{directory}/"):
+                yield LocalFile(directory, location, stat.S_IFDIR)
+            for child in children:
+                path = join(directory, child.name)
+                if not child.is_dir(follow_symlinks=False):
+                    yield from _take(child, path, selection)
+                elif selection.enters(path):
+                    pending.append((child.path, path))
+        except OSError as error:
+            raise _unreadable(location, error) from error
+
+
+def _take(child: os.DirEntry[str], path: str, selection: Selection) -> Iterator[LocalFile]:
+    if not selection.takes(path):
+        return
+    status = child.stat(follow_symlinks=False)
+    if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+        yield LocalFile(path, child.path, status.st_mode, status.st_size)
+    else:
+        log.warning("Leaving out %r: it is a socket, a pipe or a device.", path)
+
+
+def _read_file(location: str) -> Iterator[bytes]:
+    try:
+        with open(location, "rb", buffering=0) as file:  # noqa: PTH123 (a Path for each file is slow)
+            while chunk := file.read(CHUNK_SIZE):
+                yield chunk
+    except OSError as error:
+        raise _unreadable(location, error) from error
+
+
+def _read_link(location: str) -> str:
+    try:
+        return os.readlink(location)  # noqa: PTH115 (a Path would rewrite "./a/")
+    except OSError as error:
+        raise _unreadable(location, error) from error
+
+
+def _unreadable(location: str, error: OSError) -> GpuJobsError:
+    if isinstance(error, PermissionError):
+        return InvalidJob(f"code holds {location!r}, which the worker may not read. Allow it, or exclude it.")
+    return GpuJobsError(f"Could not read {location!r}, which may have changed meanwhile: {error}")

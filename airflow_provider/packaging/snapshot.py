@@ -1,0 +1,113 @@
+"""Turn `code=` into a snapshot: every path with its contents' hash, under one digest."""
+
+import hashlib
+import logging
+import os
+import posixpath
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+
+from airflow_provider.job.errors import GpuJobsError, InvalidJob
+from airflow_provider.packaging.entries import Entry, Kind, directories_above
+from airflow_provider.packaging.git_files import GitReader
+from airflow_provider.packaging.git_login import GitLogin
+from airflow_provider.packaging.local_files import read_local
+from airflow_provider.packaging.sources import Code, LocalCode, check_code
+from airflow_provider.packaging.wording import show_paths
+
+log = logging.getLogger(__name__)
+
+_ESCAPING_PATH = re.compile(r"/\.{0,2}/")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """`entries` are sorted by path. `commits` maps each GitCode's sub-directory, "" for the top."""
+
+    digest: str
+    commits: Mapping[str, str]
+    entries: tuple[Entry, ...] = field(repr=False)
+
+    def read(self, entry: Entry) -> Iterator[bytes]:
+        """Stream a file. Raises before the stream ends unless these are the bytes that were hashed."""
+        left, digest = entry.size, hashlib.sha256()
+        for chunk in entry.chunks():
+            left -= len(chunk)
+            if left < 0:
+                break
+            digest.update(chunk)
+            yield chunk
+        if left or digest.hexdigest() != entry.sha256:
+            raise GpuJobsError(
+                f"{entry.path!r} changed while the code was being sent. Try again, or exclude it if "
+                "something keeps writing to it."
+            )
+
+
+@contextmanager
+def take_snapshot(
+    code: Code,
+    *,
+    base_dir: Path,
+    commits: Mapping[str, str] = MappingProxyType({}),
+    git_login: Callable[[str], GitLogin],
+) -> Iterator[Snapshot]:
+    """Files can be read until the context ends. `commits` takes the place of refs, as on a retry."""
+    checked = check_code(code)
+    sources = checked if isinstance(checked, Mapping) else {"": checked}
+    entries: list[Entry] = []
+    found: dict[str, str] = {}
+    with ExitStack() as cleanup:
+        for directory, source in sources.items():
+            name = f"code[{directory or '.'!r}]" if isinstance(checked, Mapping) else "code"
+            if isinstance(source, LocalCode):
+                entries += read_local(name, source, directory, base_dir)
+            else:
+                reader = GitReader(name, source, commits.get(directory), git_login, cleanup)
+                found[directory], committed = reader.read(directory, base_dir)
+                entries += committed
+        merged = _merge(entries)
+        _check_paths(merged)
+        yield Snapshot(_digest(merged), found, merged)
+
+
+def _merge(entries: Sequence[Entry]) -> tuple[Entry, ...]:
+    """Sources may share a directory, but no other path."""
+    leaves = [entry for entry in entries if entry.kind is not Kind.DIRECTORY]
+    filled = directories_above(entry.path for entry in entries)
+    empty = {entry.path for entry in entries if entry.kind is Kind.DIRECTORY} - filled
+    claims = Counter([*(entry.path for entry in leaves), *filled, *empty])
+    if collisions := sorted(path for path, count in claims.items() if count > 1):
+        raise InvalidJob(
+            f"code has more than one source for {show_paths(collisions)}. Exclude it from one source, "
+            "or give them different sub-directories."
+        )
+    merged = leaves + [Entry(path, Kind.DIRECTORY) for path in empty]
+    return tuple(sorted(merged, key=lambda entry: os.fsencode(entry.path)))
+
+
+def _check_paths(entries: Sequence[Entry]) -> None:
+    # git can store a tree entry named "..", though it never checks one out.
+    if escaping := [entry.path for entry in entries if _ESCAPING_PATH.search(f"/{entry.path}/")]:
+        raise InvalidJob(f"code holds paths that leave their directory: {show_paths(escaping)}. Remove them.")
+    if outward := [entry.path for entry in entries if entry.kind is Kind.SYMLINK and _points_outside(entry)]:
+        log.warning(
+            "These links point outside the code, and their targets are not sent: %s", show_paths(outward)
+        )
+
+
+def _points_outside(link: Entry) -> bool:
+    target = posixpath.normpath(posixpath.join(posixpath.dirname(link.path), link.target))
+    return target.partition("/")[0] in ("", "..")
+
+
+def _digest(entries: Sequence[Entry]) -> str:
+    digest = hashlib.sha256()
+    for entry in entries:
+        digest.update(os.fsencode(f"{entry.kind}\0{entry.path}\0{entry.sha256 or entry.target}\0"))
+    return digest.hexdigest()
