@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from harness import skips
+from harness.airflow import AirflowDeployment
 from harness.cluster import SlurmCluster
 from harness.sharing import close_shared, shared
 
@@ -44,3 +45,9 @@ def pytest_configure_node(node):
 def cluster(pytestconfig):
     """Shared with tests that run meanwhile. To stop a part or count logins, start a `SlurmCluster`."""
     return shared(pytestconfig.stash[RUN_DIR], SlurmCluster)
+
+
+@pytest.fixture(scope="session")
+def airflow(pytestconfig):
+    """Shared with tests that run meanwhile. To stop a component, start an `AirflowDeployment`."""
+    return shared(pytestconfig.stash[RUN_DIR], AirflowDeployment)

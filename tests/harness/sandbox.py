@@ -71,7 +71,7 @@ class Sandbox:
         return self.path / f"{name}.log"
 
     def logs(self):
-        return "\n".join(tail(path) for path in sorted(self.path.glob("*.log")))
+        return "\n".join(tail(path, 15) for path in sorted(self.path.glob("*.log")))
 
     def spawn(self, name, *argv, env=None):
         if self.process(name):

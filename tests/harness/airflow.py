@@ -1,0 +1,155 @@
+"""A real Airflow: API server, scheduler with LocalExecutor, DAG processor and triggerer, on PostgreSQL."""
+
+import json
+import os
+import secrets
+import sys
+import textwrap
+from datetime import UTC, datetime
+from pathlib import Path
+
+from harness.airflow_api import AirflowApi
+from harness.airflow_config import airflow_environment
+from harness.dag_run import DagRun
+from harness.machine import LOOPBACK, SYSTEM_PATH, free_port, run
+from harness.postgres import Postgres, require_postgres
+from harness.sandbox import Sandbox, Service, end
+from harness.waiting import wait_until
+
+MAIN = Path(__file__).with_name("airflow_main.py")
+COMPONENTS = ("api-server", "scheduler", "dag-processor", "triggerer")
+PRINT_VERSION = "from importlib.metadata import version; print(version('apache-airflow-core'))"
+
+
+class AirflowDeployment(Service):
+    """`python` is the interpreter that runs Airflow; it needs psycopg2 and asyncpg.
+
+    `config` overrides settings, as in `{"core.parallelism": 2}`, and `env` adds variables.
+    """
+
+    def __init__(self, *, python=sys.executable, config=None, env=None):
+        postgres_programs = require_postgres()
+        self.python = Path(python)
+        self.sandbox = Sandbox("airflow")
+        self.home = self.sandbox.directory("home", mode=0o700)
+        self.dags_folder = self.sandbox.directory("home/dags")
+        self.database = Postgres(self.sandbox, postgres_programs)
+        self.port = free_port()
+        self.url = f"http://{LOOPBACK}:{self.port}"
+        self.password = secrets.token_urlsafe()
+        self.api = AirflowApi(self.url)
+        self.env = {
+            "AIRFLOW_HOME": str(self.home),
+            # Keeps ~/.gpujobs and ~/.ssh apart from the developer's.
+            "HOME": str(self.home),
+            "PATH": f"{self.python.parent}:{os.environ['PATH']}:{SYSTEM_PATH}",
+            "LANG": "C.UTF-8",
+            "PYTHONUNBUFFERED": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "OMP_NUM_THREADS": "1",
+            "no_proxy": "*",
+            **airflow_environment(self.url, self.database.url, config or {}),
+            **(env or {}),
+        }
+
+    def add_dag(self, source, dag_id=None):
+        """Write a file with one DAG, wait until it is parsed, and return its id.
+
+        The source can use `DAG_ID`, a fresh id. Passing an earlier `dag_id` replaces that file.
+        """
+        name = dag_id or f"dag_{secrets.token_hex(6)}"
+        draft = self.home / f"{name}.py"
+        draft.write_text(f"DAG_ID = {name!r}\n{textwrap.dedent(source)}")
+        written = datetime.now(UTC)
+        draft.rename(self.dags_folder / draft.name)
+        return wait_until(lambda: self._parsed_dag(draft.name, written), 120, explain=self.sandbox.logs)
+
+    def add_connection(self, conn_id, connection):
+        body = {**connection, "connection_id": conn_id, "extra": json.dumps(connection.get("extra", {}))}
+        self.api("DELETE", f"/connections/{conn_id}", missing_ok=True)
+        self.api("POST", "/connections", body)
+        return conn_id
+
+    def set_variable(self, key, value):
+        self.api("DELETE", f"/variables/{key}", missing_ok=True)
+        self.api("POST", "/variables", {"key": key, "value": value})
+
+    def add_pool(self, name, slots=1):
+        self.api("POST", "/pools", {"name": name, "slots": slots})
+        return name
+
+    def pool(self, name="default_pool"):
+        """Holds `occupied_slots`, `running_slots`, `deferred_slots` and so on."""
+        return self.api("GET", f"/pools/{name}")
+
+    def trigger(self, dag_id, conf=None, logical_date=None):
+        """Without a `logical_date`, templates have no `ds`."""
+        body = {"conf": conf or {}, "logical_date": logical_date}
+        return DagRun(self, dag_id, self.api("POST", f"/dags/{dag_id}/dagRuns", body)["dag_run_id"])
+
+    def cli(self, *arguments, **options):
+        return run(self.python, "-P", MAIN, *arguments, env=self.env, cwd=self.home, **options).stdout
+
+    def start_component(self, name):
+        """Start one of COMPONENTS, or another of its kind, such as `triggerer_2`."""
+        self._spawn(name)
+        self._wait_ready(name)
+
+    def stop_component(self, name):
+        """SIGTERM, and wait for the exit. A scheduler waits for its running tasks first."""
+        self.sandbox.stop(name)
+
+    def kill_component(self, name):
+        """SIGKILL it and its children, so a scheduler's workers too. Detached jobs live on."""
+        process = self.sandbox.process(name)
+        end([process, *process.children(recursive=True)])
+
+    def close(self):
+        # A killed PostgreSQL would leave its shared memory behind.
+        self.database.stop()
+        super().close()
+
+    def _start(self):
+        self.sandbox.write(
+            "home/simple_auth_manager_passwords.json.generated", json.dumps({"admin": self.password})
+        )
+        version = run(self.python, "-c", PRINT_VERSION).stdout.strip()
+        self.database.start_from_template(f"airflow-{version}", lambda: self.cli("db", "migrate"))
+        # Otherwise the components race to write it.
+        (self.home / "airflow.cfg").touch()
+        for name in COMPONENTS:
+            self._spawn(name)
+        for name in COMPONENTS:
+            self._wait_ready(name)
+        self.api.log_in("admin", self.password)
+
+    def _spawn(self, name):
+        command = name.partition("_")[0]
+        flags = {
+            "api-server": ["--host", LOOPBACK, "--port", self.port],
+            "scheduler": ["--skip-serve-logs"],
+            "dag-processor": [],
+            "triggerer": ["--skip-serve-logs"],
+        }
+        self.sandbox.spawn(name, self.python, "-P", MAIN, command, *flags[command], env=self.env)
+
+    def _wait_ready(self, name):
+        command = name.partition("_")[0]
+        if command == "api-server":
+            self.sandbox.wait_ready(name, self.api.is_up, timeout=240)
+            return
+        job_type = command.title().replace("-", "") + "Job"
+        spawned = datetime.fromtimestamp((self.sandbox.path / f"daemons/{name}.pid").stat().st_mtime, UTC)
+        sql = "SELECT id FROM job WHERE job_type = %s AND start_date > %s"
+        self.sandbox.wait_ready(name, lambda: self.database.query(sql, job_type, spawned), timeout=240)
+
+    def _parsed_dag(self, file_name, since):
+        errors = "SELECT stacktrace FROM import_error WHERE filename = %s AND timestamp > %s"
+        if rows := self.database.query(errors, file_name, since):
+            raise ImportError(rows[0][0])
+        dags = """
+            SELECT dag_id FROM dag JOIN serialized_dag USING (dag_id)
+            WHERE relative_fileloc = %s AND last_parsed_time > %s
+        """
+        rows = self.database.query(dags, file_name, since)
+        return rows and rows[0][0]

@@ -1,0 +1,156 @@
+"""One run of a DAG: see it and act on it as a person does in the UI."""
+
+import json
+from urllib.parse import quote
+
+import psutil
+
+from harness.sandbox import end, tail
+from harness.waiting import wait_until
+
+FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
+POLL_INTERVAL = 0.5
+
+
+class DagRun:
+    def __init__(self, deployment, dag_id, run_id):
+        self.dag_id, self.run_id = dag_id, run_id
+        self._deployment, self._api = deployment, deployment.api
+        self._path = f"/dags/{dag_id}/dagRuns/{quote(run_id)}"
+
+    def state(self, task=None, map_index=-1):
+        """The task's state, or without a task the run's."""
+        # Tests poll this, and the database answers at a fraction of the API server's cost.
+        if task is None:
+            return self._value("SELECT state FROM dag_run WHERE dag_id = %s AND run_id = %s")
+        return self._task_column("state", task, map_index)
+
+    def try_number(self, task, map_index=-1):
+        return self._task_column("try_number", task, map_index)
+
+    def task_instance(self, task, map_index=-1):
+        return self._api("GET", self._instance_path(task, map_index))
+
+    def wait_for(self, task, *states, map_index=-1, try_number=None, timeout=120):
+        """Return the first of `states` seen. A task that ends in another fails the wait at once."""
+
+        def reached():
+            is_the_try = try_number in (None, self.try_number(task, map_index))
+            run_is_over = self.state() in FINISHED
+            state = self.state(task, map_index)
+            if is_the_try and state in states:
+                return [state]
+            if run_is_over and state in FINISHED and state not in states:
+                raise AssertionError(f"{task} ended as {state}, not {states}\n{self.report()}")
+            return None
+
+        return self._wait(reached, timeout, f"{task} never became {states}")[0]
+
+    def wait(self, expect=None, timeout=180):
+        """Return the run's final state. If that is not `expect`, fail and show the logs."""
+        self._wait(lambda: self.state() in FINISHED, timeout, "the run never ended")
+        state = self.state()
+        if expect and state != expect:
+            raise AssertionError(f"The run ended as {state}, not {expect}\n{self.report()}")
+        return state
+
+    def wait_for_log(self, task, text, *, map_index=-1, timeout=120):
+        self._wait(
+            lambda: text in self.log(task, map_index=map_index), timeout, f"{task} never logged {text!r}"
+        )
+
+    def xcom(self, task, key="return_value", map_index=-1):
+        path = f"{self._path}/taskInstances/{task}/xcomEntries/{quote(key)}"
+        entry = self._api("GET", path, map_index=map_index, missing_ok=True)
+        return entry and entry["value"]
+
+    def task_state(self, task, map_index=-1):
+        """The task state store, as a dict."""
+        answer = self._api("GET", f"{self._path}/taskInstances/{task}/state-store", map_index=map_index)
+        return {entry["key"]: entry["value"] for entry in answer["task_state_store"]}
+
+    def log(self, task, try_number=None, map_index=-1):
+        """The messages of a try, the latest by default, with its trigger's lines and its exceptions."""
+        return "\n".join(map(_message, self.log_records(task, try_number, map_index)))
+
+    def log_records(self, task, try_number=None, map_index=-1):
+        try_number = try_number or self.try_number(task, map_index)
+        if not try_number:
+            return []
+        path = f"{self._path}/taskInstances/{task}/logs/{try_number}"
+        records = self._api("GET", path, map_index=map_index, full_content=True)["content"]
+        events = [record["event"] for record in records]
+        # The first group only lists where the API server looked.
+        return records[events.index("::endgroup::") + 1 :] if "::endgroup::" in events else records
+
+    def clear(self, task, map_index=None, **options):
+        selection = task if map_index is None else [task, map_index]
+        body = {"dag_run_id": self.run_id, "task_ids": [selection], "dry_run": False, "only_failed": False}
+        self._api("POST", f"/dags/{self.dag_id}/clearTaskInstances", body | options)
+
+    def mark(self, task, state, map_index=-1):
+        self._api("PATCH", self._instance_path(task, map_index), {"new_state": state})
+
+    def mark_run(self, state):
+        self._api("PATCH", self._path, {"state": state})
+
+    def delete(self):
+        """Delete the run, as the API does. The API refuses one that is running, so do that in SQL."""
+        if self.state() == "running":
+            self._value("DELETE FROM dag_run WHERE dag_id = %s AND run_id = %s")
+        else:
+            self._api("DELETE", self._path)
+
+    def worker_pid(self, task, map_index=-1):
+        """Wait for the process that runs the operator. Its parent is the supervisor, which heartbeats."""
+
+        def pid():
+            return self.state(task, map_index) == "running" and self._task_column("pid", task, map_index)
+
+        return self._wait(pid, 120, f"{task} never ran")
+
+    def kill_worker(self, task, map_index=-1):
+        """SIGKILL the task and its supervisor, so that only the missing heartbeats tell Airflow."""
+        runner = psutil.Process(self.worker_pid(task, map_index))
+        end([runner.parent(), runner])
+
+    def report(self):
+        """The tasks' states and logs, from disk, since the API server may be what broke."""
+        columns = "task_id, map_index, try_number, state"
+        sql = f"SELECT {columns} FROM task_instance WHERE dag_id = %s AND run_id = %s"
+        tasks = self._deployment.database.query(sql, self.dag_id, self.run_id)
+        logs = self._deployment.home / "logs" / f"dag_id={self.dag_id}" / f"run_id={self.run_id}"
+        lines = [line for path in sorted(logs.rglob("*.log")) for line in tail(path, 60).split("\n")]
+        return "\n".join([f"{self.dag_id} is {self.state()}: {tasks}", *map(_readable, lines)])
+
+    def _wait(self, predicate, timeout, failure):
+        def explain():
+            return f"{failure}\n{self.report()}\n{self._deployment.sandbox.logs()}"
+
+        return wait_until(predicate, timeout, interval=POLL_INTERVAL, explain=explain)
+
+    def _instance_path(self, task, map_index):
+        return f"{self._path}/taskInstances/{task}" + (f"/{map_index}" if map_index >= 0 else "")
+
+    def _task_column(self, column, task, map_index):
+        where = "dag_id = %s AND run_id = %s AND task_id = %s AND map_index = %s"
+        return self._value(f"SELECT {column} FROM task_instance WHERE {where}", task, map_index)
+
+    def _value(self, sql, *parameters):
+        rows = self._deployment.database.query(sql, self.dag_id, self.run_id, *parameters)
+        return rows[0][0] if rows else None
+
+
+def _message(record):
+    errors = [f"{error['exc_type']}: {error['exc_value']}" for error in record.get("error_detail") or []]
+    return "\n".join([record["event"], *errors])
+
+
+def _readable(line):
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError:
+        return line
+    frames = [frame for error in record.get("error_detail") or [] for frame in error["frames"][-8:]]
+    places = ["  {filename}:{lineno} in {name}".format(**frame) for frame in frames]
+    return "\n".join([f"{record.get('timestamp', '')[11:23]} {_message(record)}", *places])
