@@ -29,7 +29,7 @@ class ProcessShell(Shell):
         self._prefix = tuple(prefix)
         # Only the program is named, because its arguments may hold a token.
         via = f" through {shlex.quote(self._prefix[0])}" if self._prefix else ""
-        self.label = f"{_user()}@{socket.gethostname()}{via}"
+        self.label = f"{local_user()}@{socket.gethostname()}{via}"
 
     @contextmanager
     def _open(self, timeout: float) -> Iterator[Link]:
@@ -122,7 +122,7 @@ def _ready(reading: list[int], writing: list[int], wait: float) -> set[int]:
         return {key.fd for key, _ in selector.select(wait)}
 
 
-def _user() -> str:
+def local_user() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):  # A container may run under an id that has no name.

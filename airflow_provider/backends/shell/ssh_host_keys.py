@@ -1,0 +1,119 @@
+"""Decide whether a server is the one that was meant."""
+
+import base64
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import paramiko
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
+
+from airflow_provider.backends.shell.known_hosts import KnownKey, fingerprint, parse_known_hosts, parse_pinned
+from airflow_provider.backends.shell.ssh_route import Hop
+from airflow_provider.backends.shell.ssh_settings import SshSettings
+from airflow_provider.job.errors import Refused
+
+_CERTIFICATE = "-cert-v01@openssh.com"
+
+
+@dataclass(frozen=True)
+class Trust:
+    """The keys on record for one hop, and where that record is."""
+
+    hop: Hop
+    keys: tuple[KnownKey, ...]
+    source: str
+    accepts_any: bool = False
+
+    @classmethod
+    def of(cls, hop: Hop, route: Sequence[Hop], settings: SshSettings) -> Self:
+        if settings.no_host_key_check:
+            return cls(hop, (), "", accepts_any=True)
+        pinned = parse_pinned(settings.host_key) if settings.host_key else []
+        named = [key for key in pinned if key.names(hop.known_as)]
+        if hop is route[-1]:
+            # A pasted line may call the target by another name, so only the jump hosts' lines are left out.
+            unclaimed = [key for key in pinned if not any(key.names(other.known_as) for other in route)]
+            named += [key for key in unclaimed if not (named and key.hosts)]
+        if named:
+            return cls(hop, tuple(named), "the connection's host_key")
+        on_disk = [key for path in hop.known_hosts_files for key in _read(path) if key.names(hop.known_as)]
+        bare = [key for key in pinned if not key.hosts]
+        source = f"{hop.known_hosts_files[0]}" + (" and the connection's host_key" if bare else "")
+        return cls(hop, (*on_disk, *bare), source)
+
+    def prefer(self, algorithms: Iterable[str]) -> tuple[str, ...]:
+        """Put first what can be checked: a server has several keys, and shows only one."""
+        types = {key.key_type for key in self.keys if not key.marker}
+
+        def rank(algorithm: str) -> int:
+            if algorithm.endswith(_CERTIFICATE):
+                return 0 if self._blobs("@cert-authority") else 3
+            return 1 if ("ssh-rsa" if algorithm.startswith("rsa-") else algorithm) in types else 2
+
+        return tuple(sorted(algorithms, key=rank))
+
+    def verify(self, key: paramiko.PKey) -> None:
+        if self.accepts_any:
+            return
+        shown = f"{key.get_name()} {fingerprint(key.asbytes())}"
+        if key.asbytes() in self._blobs("@revoked"):
+            raise Refused(f"The host key of {self.hop} ({shown}) is revoked in {self.source}.")
+        if key.asbytes() in self._blobs("") or self._certified(key):
+            return
+        line = f"{self.hop.known_as} {key.get_name()} {key.get_base64()}"
+        if self.keys:
+            raise Refused(
+                f"The host key of {self.hop} ({shown}) does not match {self.source}. Either it was changed "
+                "or another machine is answering. Only if the cluster's administrators confirm it, "
+                f"put this line there:\n{line}"
+            )
+        raise Refused(
+            f"The host key of {self.hop} ({shown}) is unknown. Check that fingerprint with the cluster's "
+            f"administrators, then add this line to the connection's host_key or to {self.source}:\n{line}"
+        )
+
+    def _blobs(self, marker: str) -> set[bytes]:
+        return {key.blob for key in self.keys if key.marker == marker}
+
+    def _certified(self, key: paramiko.PKey) -> bool:
+        certificate = _signed_certificate(key)
+        if certificate is None:
+            return False
+        authority = certificate.signature_key().public_bytes(
+            serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
+        )
+        name = self.hop.known_as.removeprefix("[").partition("]")[0]
+        return (
+            base64.b64decode(authority.split()[1]) in self._blobs("@cert-authority") - self._blobs("@revoked")
+            and certificate.type is serialization.SSHCertificateType.HOST
+            and certificate.valid_after <= time.time() < certificate.valid_before
+            and name.encode() in certificate.valid_principals
+            and not certificate.critical_options
+        )
+
+
+def _signed_certificate(key: paramiko.PKey) -> serialization.SSHCertificate | None:
+    if key.public_blob is None:
+        return None
+    line = key.public_blob.key_type.encode() + b" " + base64.b64encode(key.public_blob.key_blob)
+    try:
+        certificate = serialization.load_ssh_public_identity(line)
+        if not isinstance(certificate, serialization.SSHCertificate):
+            return None
+        certificate.verify_cert_signature()
+    except (ValueError, InvalidSignature, UnsupportedAlgorithm):
+        return None
+    return certificate
+
+
+def _read(path: Path) -> list[KnownKey]:
+    try:
+        return parse_known_hosts(path.read_text(errors="replace"))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    except OSError as error:
+        raise Refused(f"Cannot read {path}: {error.strerror}. Make it readable, or set host_key.") from None
