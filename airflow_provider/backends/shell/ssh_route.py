@@ -1,6 +1,7 @@
 """The hosts on the way to a login node, from the settings and ~/.ssh/config. The settings win."""
 
 import glob
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -100,8 +101,13 @@ def _hop(options: Mapping[str, Any], login: str | None) -> Hop:
 
 def _paths(value: str) -> tuple[Path, ...]:
     # paramiko drops the outer quotes, so only the disk can tell one name with a space from two names.
-    names = [value] if Path(value).expanduser().is_file() else value.replace('"', "").split()
+    names = [value] if _readable(Path(value).expanduser()) else value.replace('"', "").split()
     return tuple(Path(name).expanduser() for name in names)
+
+
+def _readable(path: Path) -> bool:
+    # A worker's HOME may be another user's, and is_file raises there.
+    return os.access(path, os.R_OK) and path.is_file()
 
 
 def _expand(command: str | None, hop: Hop, alias: str) -> str | None:
@@ -114,7 +120,7 @@ def _config_lines(path: Path, depth: int) -> Iterator[str]:
     if depth > _MAX_DEPTH:
         raise ValueError("its Include lines form a loop")
     block = "Host *"
-    for line in path.read_text(errors="replace").splitlines() if path.exists() else ():
+    for line in path.read_text(errors="replace").splitlines() if _readable(path) else ():
         keyword = re.split(r"[\s=]", line.strip().lower())[0]
         text = line.strip() if keyword in _COMMAND_KEYWORDS else re.sub(r"\s#.*", "", line).strip()
         if keyword in ("host", "match"):

@@ -5,6 +5,7 @@ import socket
 import threading
 
 import paramiko
+from paramiko.common import MSG_CHANNEL_CLOSE, MSG_CHANNEL_EOF
 
 from airflow_provider.backends.shell.ssh_host_keys import Trust
 from airflow_provider.backends.shell.ssh_settings import SshSettings
@@ -29,12 +30,11 @@ class Transport(paramiko.Transport):
         self._trust = trust
         self._settings = settings
         # paramiko logs each failure with a traceback, and then raises it as well.
-        logger = logging.getLogger(_LOG_CHANNEL)
-        logger.propagate = False
-        logger.handlers = logger.handlers or [logging.NullHandler()]
+        logging.getLogger(_LOG_CHANNEL).setLevel(logging.CRITICAL)
         self.set_log_channel(_LOG_CHANNEL)
         self.use_compression(settings.compress)
         self._choose_ciphers()
+        self._leave_closing_to_channel_owners()
 
     @property
     def preferred_keys(self) -> tuple[str, ...]:
@@ -76,6 +76,15 @@ class Transport(paramiko.Transport):
             raise InvalidJob(f"ciphers must name at least one of {', '.join(options.ciphers)}.")
         # GCM needs no separate MAC, which makes it the fastest of paramiko's ciphers.
         options.ciphers = usable or sorted(options.ciphers, key=lambda name: "gcm" not in name)
+
+    def _leave_closing_to_channel_owners(self) -> None:
+        """Take the server's close of a channel as the end of its output, and no more.
+
+        paramiko would answer it from its own thread. That deadlocks during a key exchange, and can overtake
+        data that a caller is sending, which sshd then finds no channel for and hangs up on every call.
+        """
+        handlers = dict(vars(paramiko.Transport)["_channel_handler_table"])
+        self._channel_handler_table = handlers | {MSG_CHANNEL_CLOSE: handlers[MSG_CHANNEL_EOF]}
 
     def _parse_disconnect(self, message: paramiko.Message) -> None:
         # paramiko only logs this, and it is all that tells too many failed logins from a lost connection.

@@ -15,7 +15,7 @@ _EXIT_GRACE = 0.5
 
 
 class _EagerSocket(socket.socket):
-    """Acknowledges at once. sshd holds a small reply back until then, which costs each call 40 ms."""
+    """Acknowledges at once. sshd holds a small reply back until then, which adds 40 ms to a login."""
 
     def recv(self, size: int, flags: int = 0, /) -> bytes:
         self.setsockopt(socket.IPPROTO_TCP, socket.TCP_QUICKACK, 1)
