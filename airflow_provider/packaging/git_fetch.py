@@ -84,9 +84,7 @@ class _Remote:
         depth = ["--depth=1"]
         if history:
             depth = ["--unshallow"] if (self.cache.directory / "shallow").exists() else []
-        answer = self.cache.ask(
-            *_FETCH, *depth, "--prune", "--", self.url, *refspecs, environment=self.environment
-        )
+        answer = self.cache.ask(*_FETCH, *depth, "--", self.url, *refspecs, environment=self.environment)
         if answer.ok or _NO_SUCH_REF.search(answer.complaint):
             return answer.ok
         if not history and "does not support shallow" in answer.complaint:

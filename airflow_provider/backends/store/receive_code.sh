@@ -67,10 +67,5 @@ receive_code() (
     # Another upload may have brought some of them meanwhile, and jobs may be reading those.
     find "$upload/objects" -type f -printf '%f\n' | missing_objects |
         (cd "$upload/objects" && xargs -r mv -f -t ../../../objects) || exit
-    missing=$(manifest_objects <"$upload/snapshot/manifest.gz" | missing_objects) || exit
-    if [[ -n $missing ]]; then
-        echo "Files were removed from $PWD/objects during the upload. The next try sends them again." >&2
-        exit 1
-    fi
     use_snapshot "$2" || { mkdir -p "snapshots/$2" && mv -f -t "snapshots/$2" "$upload"/snapshot/*; }
 )

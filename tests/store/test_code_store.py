@@ -1,0 +1,368 @@
+import gzip
+import hashlib
+import logging
+import os
+import random
+import shlex
+import shutil
+import stat
+import subprocess
+import tempfile
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from airflow_provider.backends.shell.process import ProcessShell
+from airflow_provider.backends.store import CodeStore, Shipment, code_store, scripts
+from airflow_provider.job.errors import GpuJobsError
+from airflow_provider.packaging.snapshot import take_snapshot
+from airflow_provider.packaging.sources import LocalCode
+
+COREUTILS = "basename chmod comm cp cut head mkdir mktemp mv rm sha256sum sort stat touch tr uniq"
+TOOLS = f"bash find gzip tar xargs {COREUTILS}"
+
+
+class WatchedShell(ProcessShell):
+    """Counts calls, runs `prelude` first, and can lose the end of a payload."""
+
+    calls = 0
+    prelude = ""
+    keep_bytes = None
+
+    def run(self, script, payload=(), **options):
+        self.calls += 1
+        if self.keep_bytes:
+            payload = [b"".join(payload)[: self.keep_bytes]]
+        return super().run(f"{self.prelude}\n{script}", payload, **options)
+
+
+class Site:
+    """A source directory, and a store that it is shipped to."""
+
+    def __init__(self, top, root=None):
+        self.source, self.run_dir = top / "source", top / "run's, $dir\\n"
+        self.root = root or top / "root: a,\\t'$x"
+        self.store_dir, self.code = self.root / "store", self.run_dir / "code"
+        self.shell = WatchedShell()
+        self.store = CodeStore(self.shell, str(self.root))
+        self.source.mkdir()
+
+    def write(self, files):
+        for name, data in files.items():
+            (self.source / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.source / name).write_bytes(data)
+
+    def snapshot(self):
+        return take_snapshot(LocalCode(self.source), base_dir=self.source, git_login={}.__getitem__)
+
+    def ship(self):
+        with self.snapshot() as snapshot:
+            self.digest = snapshot.digest
+            return self.store.ship(snapshot)
+
+    def checkout(self, mode="link", dest=None):
+        return self._call(scripts.CHECKOUT_CODE, "checkout_code", dest or self.code, mode)
+
+    def verify(self):
+        return self._call(scripts.VERIFY_CODE, "verify_code", self.code)
+
+    def object(self, data):
+        return self.store_dir / "objects" / hashlib.sha256(data).hexdigest()
+
+    def assert_arrives(self, mode="link"):
+        for reply in (self.checkout(mode), self.verify()):
+            assert (reply.exit_code, reply.stderr) == (0, "")
+        assert describe(self.code) == describe(self.source)
+        assert list(self.run_dir.iterdir()) == [self.code]
+
+    def _call(self, definition, function, *arguments):
+        return self.shell.run(
+            definition + shlex.join(map(str, [function, self.root, self.digest, *arguments]))
+        )
+
+
+def describe(top):
+    def one(path):
+        if path.is_symlink():
+            return path.readlink()
+        return None if path.is_dir() else (path.read_bytes(), path.stat().st_mode & stat.S_IXUSR)
+
+    return {path.relative_to(top): one(path) for path in top.rglob("*")}
+
+
+def noise(size):
+    return random.Random(size).randbytes(size)
+
+
+def overwrite(path, data):
+    path.chmod(0o644)
+    path.write_bytes(data)
+
+
+@pytest.fixture(params=["", "set -Eeuo pipefail; IFS=:; trap 'echo trapped >&2' ERR"], ids=["lax", "strict"])
+def site(tmp_path, request):
+    site = Site(tmp_path)
+    site.shell.prelude = request.param
+    site.write({"a.py": b"a", "pkg/b.py": b"b", "pkg/twin.py": b"b", "run.sh": b"a", "pkg/__init__.py": b""})
+    site.write({f"{'long/' * 60}name": b"c", "empty.sh": b"", "new\nline\\n": b"d"})
+    for name in ("run.sh", "empty.sh"):
+        (site.source / name).chmod(0o755)
+    (site.source / "logs/empty").mkdir(parents=True)
+    (site.source / "alias").symlink_to("pkg")
+    (site.source / "data").symlink_to(f"/not/here/{'x' * 120}")
+    return site
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=256k", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("Mounting a small file system needs root.")
+    yield disk
+    subprocess.run(["umount", disk], check=True)
+
+
+def test_each_object_travels_once(site):
+    assert site.ship().files_sent == 5
+    assert site.shell.calls == 2
+    assert site.ship() == Shipment(0, 0)
+    assert site.shell.calls == 3
+    site.write({"a.py": b"edited"})
+    assert site.ship().files_sent == 1
+    (site.source / "a.py").rename(site.source / "moved.py")
+    assert site.ship().files_sent == 0
+    site.assert_arrives()
+    assert list(site.store_dir.glob("incoming/*")) == []
+
+
+def test_links_are_read_only_and_copies_are_the_runs_own(site):
+    site.ship()
+    site.assert_arrives("link")
+    assert (site.code / "a.py").samefile(site.object(b"a"))
+    assert stat.S_IMODE((site.code / "a.py").stat().st_mode) == 0o444
+    shutil.rmtree(site.code)
+    site.assert_arrives("copy")
+    for name in ("a.py", "pkg/b.py", "pkg/twin.py"):
+        status = (site.code / name).stat()
+        assert (status.st_nlink, stat.S_IMODE(status.st_mode)) == (1, 0o644)
+
+
+def test_needs_only_the_basic_tools_and_no_process_for_each_file(site, tmp_path):
+    tools, log = tmp_path / "bin", tmp_path / "started"
+    tools.mkdir()
+    for name in TOOLS.split():
+        (tools / name).write_text(f'#!/bin/sh\necho {name} >>"{log}"\nexec {shutil.which(name)} "$@"\n')
+        (tools / name).chmod(0o755)
+    site.shell.prelude += f"\nPATH={tools}"
+    site.write({f"many/{n}": b"%d" % n for n in range(300)})
+    site.ship()
+    assert site.store.has(site.digest)
+    site.assert_arrives("copy")
+    assert len(log.read_text().split()) < 100
+
+
+def test_copies_when_the_file_system_refuses_links(site):
+    site.ship()
+    site.shell.prelude += '\ntar() { [[ $* != *--transform* ]] && command tar "$@"; }'
+    site.assert_arrives()
+    assert (site.code / "a.py").stat().st_mode & stat.S_IWUSR
+    site.object(b"b").unlink()
+    assert site.checkout(dest=site.run_dir / "other").exit_code == 66
+
+
+def test_copies_to_another_file_system(site, small_disk):
+    site.run_dir, site.code = small_disk, small_disk / "code"
+    site.ship()
+    site.assert_arrives()
+    assert (site.code / "a.py").stat().st_mode & stat.S_IWUSR
+
+
+@pytest.mark.parametrize(
+    ("pattern", "files_sent"),
+    [("objects/*.x", 1), (f"objects/{hashlib.sha256(b'd').hexdigest()}", 1), ("snapshots/*/links.tar.gz", 0)],
+)
+def test_what_was_purged_is_noticed_and_sent_again(site, pattern, files_sent):
+    assert not site.store.has("0" * 64)
+    site.ship()
+    next(site.store_dir.glob(pattern)).unlink()
+    assert not site.store.has(site.digest)
+    assert site.checkout().exit_code == 66
+    assert list(site.run_dir.glob("*")) == []
+    assert site.ship().files_sent == files_sent
+    assert site.store.has(site.digest)
+    site.assert_arrives()
+
+
+def test_files_that_a_crash_emptied_are_replaced(site):
+    site.ship()
+    overwrite(site.object(b"b"), b"")
+    overwrite(site.store_dir / "snapshots" / site.digest / "manifest.gz", b"")
+    assert site.ship().files_sent == 1
+    site.assert_arrives()
+
+
+def test_use_keeps_files_young_and_old_uploads_are_swept(site):
+    os.utime(site.source / "a.py", (0, 0))
+    stale, live = site.store_dir / "incoming/upload.stale", site.store_dir / "incoming/upload.live"
+    for upload in (stale, live):
+        upload.mkdir(parents=True)
+    os.utime(stale, (0, 0))
+    site.ship()
+    assert (stale.exists(), live.exists()) == (False, True)
+    snapshot, yesterday = site.store_dir / "snapshots" / site.digest, time.time() - 86400
+    assert site.object(b"a").stat().st_mtime > yesterday
+    for use, path in [
+        (site.ship, snapshot),
+        (site.checkout, snapshot),
+        (lambda: site.store.has(site.digest), snapshot),
+        (site.ship, site.object(b"a")),
+    ]:
+        os.utime(path, (0, 0))
+        use()
+        assert path.stat().st_mtime > yesterday
+
+
+def test_concurrent_uploads_and_checkouts(site):
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: site.ship(), range(4)))
+        replies = list(pool.map(site.checkout, ["link", "copy"] * 2))
+    assert [(reply.exit_code, reply.stderr) for reply in replies] == [(0, "")] * 4
+    site.assert_arrives()
+
+
+def test_an_existing_checkout_is_left_alone(site):
+    site.ship()
+    site.checkout()
+    (site.code / "output").touch()
+    shutil.rmtree(site.store_dir)
+    assert site.checkout().exit_code == 0
+    assert (site.code / "output").exists()
+    assert site.verify().exit_code == 66
+
+
+def test_a_cut_upload_publishes_nothing(site):
+    site.write({"big": noise(200_000)})
+    site.shell.keep_bytes = 100_000
+    with pytest.raises(GpuJobsError, match="Could not store the code"):
+        site.ship()
+    assert sorted(path.name for path in site.store_dir.rglob("*")) == ["incoming", "objects", "snapshots"]
+
+
+def test_a_file_that_changes_after_hashing_is_never_stored(site):
+    site.write({"big": noise(3_000_000)})
+    with site.snapshot() as snapshot:
+        site.write({"big": noise(3_000_000)[::-1]})
+        with pytest.raises(GpuJobsError, match="'big' changed"):
+            site.store.ship(snapshot)
+    assert list(site.store_dir.glob("objects/*")) == []
+    site.ship()
+    site.assert_arrives()
+
+
+def test_a_full_disk_says_so_and_leaves_the_store_as_it_was(tmp_path, small_disk):
+    site = Site(tmp_path, root=small_disk)
+    site.write({"a.py": b"a"})
+    site.ship()
+    before, first = describe(small_disk), site.digest
+    site.write({f"big{n}": noise(100_000 + n) for n in range(20)})
+    with pytest.raises(GpuJobsError, match="disk or the quota is full"):
+        site.ship()
+    assert describe(small_disk) == before
+    assert site.store.has(first)
+
+
+def test_an_unusable_root_dir_is_named(site):
+    site.root.touch()
+    with pytest.raises(GpuJobsError, match="Set the connection's root_dir"):
+        site.ship()
+
+
+def test_verify_names_changes_and_evicts_only_damaged_objects(site):
+    site.ship()
+    site.checkout()
+    overwrite(site.code / "run.sh", b"written through the link")
+    overwrite(site.code / "new\nline\\n", b"this too")
+    (site.code / "a.py").unlink()
+    (site.code / "added by the job").touch()
+    reply = site.verify()
+    assert reply.exit_code == 1
+    named = [line.partition(": ")[2] for line in reply.stderr.splitlines() if line.startswith("Changed")]
+    assert named == ["a.py", r"$'new\nline\\n'", "run.sh"]
+    assert site.ship().files_sent == 2
+    shutil.rmtree(site.code)
+    site.assert_arrives()
+
+
+@pytest.mark.parametrize("make", [Path.touch, lambda path: path.symlink_to("x")])
+def test_a_snapshot_without_objects(tmp_path, make):
+    site = Site(tmp_path)
+    make(site.source / "only")
+    site.ship()
+    assert site.store.has(site.digest)
+    site.assert_arrives()
+
+
+def test_a_large_file_streams_with_progress(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(code_store, "PROGRESS_SECONDS", 0)
+    caplog.set_level(logging.INFO)
+    site = Site(tmp_path)
+    site.write({"big": noise(1024**2) * 20})
+    tracemalloc.start()
+    try:
+        site.ship()
+        assert tracemalloc.get_traced_memory()[1] < 10 * 1024**2
+    finally:
+        tracemalloc.stop()
+    assert "Sent 10 MB of 20 MB." in caplog.text
+
+
+def test_the_format_is_plain_to_sha256sum_and_busybox(site, tmp_path):
+    site.ship()
+    snapshot, by_hand = site.store_dir / "snapshots" / site.digest, tmp_path / "by-hand"
+    by_hand.mkdir()
+    (by_hand / "objects").symlink_to(site.store_dir / "objects")
+    # Where busybox is installed, it stands in for a cloud's data mover.
+    tar = ["busybox", "tar"] if shutil.which("busybox") else ["tar"]
+    for name in ("skeleton.tar.gz", "links.tar.gz"):
+        subprocess.run([*tar, "-xzf", "-"], input=(snapshot / name).read_bytes(), cwd=by_hand, check=True)
+    assert describe(by_hand / "code") == describe(site.source)
+    manifest = gzip.decompress((snapshot / "manifest.gz").read_bytes())
+    subprocess.run(["sha256sum", "-c", "--strict"], input=manifest, cwd=by_hand / "code", check=True)
+
+
+ODD = st.sampled_from([*b"'\"$`\\\n\r\t -*?[%:&,.n0c\xff\xc3\xa9"])
+NAMES = st.lists(ODD, min_size=1, max_size=8).map(bytes).filter(lambda name: name not in (b".", b".."))
+
+
+@settings(max_examples=12)
+@given(st.sets(NAMES, min_size=1, max_size=6), st.booleans())
+@example({b"-", b"Icon\r", b"end\n", b"\\c", b" ", b"a: OK", b"x" * 255}, True)
+@example({b"-", b"Icon\r", b"end\n", b"\\c", b" ", b"a: OK", b"x" * 255}, False)
+def test_any_name_arrives_and_is_guarded(names, can_link):
+    with tempfile.TemporaryDirectory() as top:
+        site = Site(Path(top))
+        paths = [os.fsdecode(b"files/%s/%s" % (name, name)) for name in names]
+        site.write({path: os.fsencode(path) for path in paths})
+        (site.source / os.fsdecode(min(names))).symlink_to(os.fsdecode(max(names)))
+        if not can_link:
+            site.shell.prelude = 'tar() { [[ $* != *--transform* ]] && command tar "$@"; }'
+        site.ship()
+        assert site.store.has(site.digest)
+        site.assert_arrives()
+        for path in paths:
+            overwrite(site.code / path, b"changed")
+        assert f"{len(paths)} file(s) in" in site.verify().stderr
+
+
+def test_scripts_pass_shellcheck():
+    if not shutil.which("shellcheck"):
+        pytest.skip("shellcheck is not installed.")
+    subprocess.run(["shellcheck", *Path(scripts.__file__).parent.glob("*.sh")], check=True)
