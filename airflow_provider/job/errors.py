@@ -4,9 +4,13 @@
 class GpuJobsError(Exception):
     """Something went wrong that a later try may mend, such as a full disk."""
 
+    permanent = False
+
 
 class PermanentError(GpuJobsError):
     """No retry can mend this."""
+
+    permanent = True
 
 
 class InvalidJob(PermanentError, ValueError):
@@ -19,3 +23,11 @@ class Refused(PermanentError):
 
 class Outage(GpuJobsError):
     """The other side did not answer. What was asked of it may or may not have happened."""
+
+
+class Throttled(GpuJobsError):
+    """The scheduler takes no more jobs from this user for now."""
+
+
+class CodeGone(GpuJobsError):
+    """The code store lost a snapshot between the upload and its use."""

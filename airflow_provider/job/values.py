@@ -9,6 +9,7 @@ from airflow_provider.job.errors import InvalidJob
 
 MEGABYTE = 1024**2
 LONGEST_DURATION = timedelta(days=3650)
+SHORTEST_POLL_SECONDS = 0.1
 
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,15})?"
 _SIZE = re.compile(rf"({_NUMBER}) *(?:([kmgt])i?b?)?")
@@ -65,6 +66,13 @@ def parse_duration(field: str, value: object, bare_unit: int = _MINUTE) -> timed
     return timedelta(seconds=seconds)
 
 
+def parse_poll_interval(field: str, value: object) -> float:
+    seconds = parse_duration(field, value, bare_unit=1).total_seconds()
+    if seconds < SHORTEST_POLL_SECONDS:
+        raise InvalidJob(f"{field} must be at least {SHORTEST_POLL_SECONDS} seconds, not {value!r}.")
+    return seconds
+
+
 def _read_seconds(text: str, bare_unit: int) -> float | None:
     if re.fullmatch(_NUMBER, text):
         return float(text) * bare_unit
@@ -115,3 +123,8 @@ def parse_mapping(field: str, value: object) -> Mapping[object, object]:
             "set render_template_as_native_obj=True on the DAG."
         )
     return value
+
+
+def is_blank(value: object) -> bool:
+    """An empty form field, or a template that printed None, means "not given"."""
+    return value is None or (isinstance(value, str) and value.strip() in ("", "None"))

@@ -1,0 +1,66 @@
+"""Whose a job is, and how it is found again."""
+
+import hashlib
+import json
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+
+from airflow_provider.job.errors import InvalidJob
+
+TOKEN_LENGTH = 16
+
+
+@dataclass(frozen=True)
+class Owner:
+    """A task instance, over all its tries and clears."""
+
+    deployment: str
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int = -1
+
+    @property
+    def key(self) -> str:
+        ids = [self.deployment, self.dag_id, self.run_id, self.task_id, self.map_index]
+        return hashlib.sha256(json.dumps(ids).encode()).hexdigest()[:16]
+
+    @property
+    def label(self) -> str:
+        return _slug(self.task_id) + (f".{self.map_index}" if self.map_index >= 0 else "")
+
+    @property
+    def checkpoint_path(self) -> str:
+        return f"{_slug(self.dag_id)}/{_slug(self.run_id)}/{self.label}-{self.key}"
+
+    def new_run_name(self) -> str:
+        """A name that ends in a fresh token. It names one submission, its job and its run directory."""
+        return f"{self.label}-{secrets.token_hex(TOKEN_LENGTH // 2)}"
+
+
+@dataclass(frozen=True)
+class JobRef:
+    """One submission. It has no id until the scheduler answers, and no run directory if it is not ours."""
+
+    run_dir: str | None
+    job_id: str | None = None
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.run_dir).name if self.run_dir else f"job {self.job_id}"
+
+
+def parse_job(field: str, value: object) -> JobRef:
+    """A job as users name it: the dict that a task returned, or the scheduler's id."""
+    if isinstance(value, Mapping) and value.get("job_id"):
+        return JobRef(value.get("run_dir"), str(value["job_id"]))
+    if match := re.fullmatch(r"([0-9]{1,10}(?:[_+][0-9]{1,10})?)(?:;.*)?", str(value).strip()):
+        return JobRef(None, match[1])
+    raise InvalidJob(f"{field} must be a job id, or a job task's output (`task.output`), not {value!r}.")
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).lstrip(".-")[:48] or "_"

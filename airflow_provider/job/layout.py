@@ -1,0 +1,52 @@
+"""Where things lie under a connection's `root_dir`. This is a stored format."""
+
+from dataclasses import dataclass, field
+
+from airflow_provider.job.identity import Owner
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    """A run directory's `run.json`."""
+
+    owner: Owner
+    created_at: float
+    checkpoint_dir: str
+    detached: bool = False
+    code_digest: str | None = None
+    commits: dict[str, str] = field(default_factory=dict)
+    secret_keys: tuple[str, ...] = ()
+    format: int = 1
+
+    @property
+    def commit(self) -> str | None:
+        """The commit of the top directory, else of the first sub-directory that came from git."""
+        return self.commits[min(self.commits)] if self.commits else None
+
+
+@dataclass(frozen=True)
+class RunLayout:
+    run_dir: str
+
+    @property
+    def root_dir(self) -> str:
+        return self.run_dir.rsplit("/", 2)[0]
+
+    @property
+    def log_file(self) -> str:
+        return f"{self.run_dir}/job.log"
+
+    @property
+    def variables(self) -> dict[str, str]:
+        return {
+            "JOB_RUN_DIR": self.run_dir,
+            "JOB_CODE_DIR": f"{self.run_dir}/code",
+            "JOB_CONFIG_DIR": f"{self.run_dir}/configs",
+            "JOB_RESULT_FILE": f"{self.run_dir}/result.json",
+            "JOB_DONE_FILE": f"{self.run_dir}/done",
+            "JOB_METRICS_FILE": f"{self.run_dir}/metrics.jsonl",
+        }
+
+    def task_dir(self, owner: Owner) -> str:
+        """What all runs of one task instance share: the count of attempts, and the latest run's name."""
+        return f"{self.root_dir}/tasks/{owner.key}"

@@ -1,0 +1,156 @@
+"""A run's own account of itself: the files under `state/`, and the outcome that they tell."""
+
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from airflow_provider.job.status import Cancellation, JobStatus, State
+
+_SECONDS_PER_HOUR = 3600
+_SIGNAL_EXIT_BASE = 128
+_CUT_SHORT = {
+    "stopped": (State.TIMED_OUT, "it got the stop signal before its time limit and made no JOB_DONE_FILE"),
+    "timeout": (State.TIMED_OUT, "it reached its time limit"),
+    "preempted": (State.PREEMPTED, "it was preempted"),
+    "node_failed": (State.NODE_FAILED, "one of its nodes failed"),
+    "out_of_memory": (State.OUT_OF_MEMORY, "it ran out of memory"),
+}
+_FAULTS = {
+    "damaged_code": "its code was changed after it was submitted",
+    "host_setup": "host_setup failed",
+    "ranks_late": "some ranks were still running when srun's --wait ran out after the first one ended",
+}
+
+Fields = Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One start of the job. A requeue starts it again."""
+
+    start: Fields
+    events: Mapping[str, Fields] = field(default_factory=dict)
+
+    @property
+    def end(self) -> Fields | None:
+        return self.events.get("end")
+
+    @property
+    def gpus(self) -> int:
+        return _number(self.start, "gpus") or 0
+
+    @property
+    def seconds(self) -> int | None:
+        began, ended = _number(self.start, "time"), _number(self.end or {}, "time")
+        return None if began is None or ended is None else ended - began
+
+
+@dataclass(frozen=True)
+class Record:
+    submitted_id: str | None = None
+    cancellation: Cancellation | None = None
+    attempts: tuple[Attempt, ...] = ()
+
+    @property
+    def owner_id(self) -> str | None:
+        """The job that claimed the run. Any other job of the same name is a duplicate."""
+        return self.attempts[0].start.get("job") if self.attempts else None
+
+    @property
+    def events(self) -> Mapping[str, Fields]:
+        return self.attempts[-1].events if self.attempts else {}
+
+    @property
+    def has_ended(self) -> bool:
+        return "end" in self.events
+
+    def gpu_hours(self, seconds_if_unknown: int = 0) -> float:
+        """`seconds_if_unknown` stands in for a last attempt that was killed before it could write."""
+        if not self.attempts:
+            return 0.0
+        *earlier, last = self.attempts
+        total = sum(attempt.gpus * (attempt.seconds or 0) for attempt in earlier)
+        total += last.gpus * (seconds_if_unknown if last.seconds is None else last.seconds)
+        return total / _SECONDS_PER_HOUR
+
+    def status(self, state: State, reason: str = "") -> JobStatus:
+        start = self.attempts[-1].start if self.attempts else {}
+        return JobStatus(
+            state=state,
+            job_id=self.owner_id or self.submitted_id,
+            reason=reason,
+            exit_code=None if state.is_live else _number(self.events.get("end", {}), "exit"),
+            attempt=_number(start, "attempt"),
+            nodes=start.get("nodes", ""),
+            gpu_hours=self.gpu_hours(),
+            cancellation=self.cancellation,
+        )
+
+    def outcome(self) -> JobStatus:
+        """How a job that is gone ended, as far as its own files tell."""
+        if self.has_ended and self.events["end"].get("exit") == "0":
+            return self.status(State.SUCCEEDED)
+        if self.has_ended and self._failed_by_itself:
+            return self._failure()
+        if self.cancellation and self._first_event not in _CUT_SHORT:
+            return self.status(State.CANCELLED, self.cancellation.reason)
+        if cause := next((event for event in _CUT_SHORT if event in self.events), None):
+            return self.status(*_CUT_SHORT[cause])
+        if not self.has_ended:
+            return self.status(State.LOST, "it is gone, and left no record of how it ended")
+        return self._failure()
+
+    @property
+    def _first_event(self) -> str | None:
+        return next(iter(self.events), None)
+
+    @property
+    def _failed_by_itself(self) -> bool:
+        """A failure counts if it came before any signal, or after the job said that it was done."""
+        after_done = self._first_event == "stopped" and {"done", "failed"} <= self.events.keys()
+        return self._first_event == "failed" or after_done
+
+    def _failure(self) -> JobStatus:
+        if "out_of_memory" in self.events:
+            return self.status(*_CUT_SHORT["out_of_memory"])
+        if fault := next((event for event in _FAULTS if event in self.events), None):
+            return self.status(State.FAILED, _FAULTS[fault])
+        if self._first_event in ("interrupted", "cancelled"):
+            return self.status(State.CANCELLED, "it was stopped from outside Airflow")
+        status = self.status(State.FAILED)
+        culprit = self.events.get("failed", {})
+        who = f"rank {culprit['rank']} on {culprit.get('node')}" if "rank" in culprit else "it"
+        return replace(status, reason=f"{who} {describe_exit(status.exit_code)}")
+
+
+def describe_exit(code: int | None) -> str:
+    if code is not None and code - _SIGNAL_EXIT_BASE in set(signal.Signals):
+        return f"was killed by {signal.Signals(code - _SIGNAL_EXIT_BASE).name}"
+    return "failed" if code is None else f"exited with code {code}"
+
+
+def parse_record(submitted: str, cancelled: str, record: str) -> Record:
+    attempts: list[Attempt] = []
+    # What follows the last newline may be half written.
+    for line in record.split("\n")[:-1]:
+        event, *words = line.split(" ")
+        values = {name: value for name, _, value in (word.partition("=") for word in words)}
+        if event == "start":
+            attempts.append(Attempt(values))
+        elif attempts and event:
+            attempts[-1] = replace(attempts[-1], events={**attempts[-1].events, event: values})
+    kind, _, reason = cancelled.strip().partition(" ")
+    return Record(
+        submitted_id=submitted.strip() or None,
+        cancellation=Cancellation(reason, permanent=kind == "permanent") if kind else None,
+        attempts=tuple(attempts),
+    )
+
+
+def cancellation_line(cancellation: Cancellation) -> str:
+    return f"{'permanent' if cancellation.permanent else 'retryable'} {' '.join(cancellation.reason.split())}"
+
+
+def _number(values: Fields, name: str) -> int | None:
+    text = values.get(name, "")
+    return int(text) if text.isascii() and text.isdigit() and len(text) < 20 else None

@@ -1,0 +1,87 @@
+"""What a task hands on: the result dict, or JobFailed."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypedDict
+
+from airflow_provider.job.errors import GpuJobsError
+from airflow_provider.job.values import MEGABYTE
+
+MAX_RESULT_BYTES = MEGABYTE
+MAX_RESULT_DEPTH = 100
+# Airflow would read a dict with one of these keys as an instruction to build an object.
+_RESERVED_KEYS = ("__classname__", "__id__", "__type")
+
+
+class JobResult(TypedDict):
+    job_id: str | None
+    state: str
+    exit_code: int | None
+    reason: str
+    run_dir: str | None
+    checkpoint_dir: str | None
+    attempt: int | None
+    result: Any
+    gpu_hours: float
+    commit: str | None
+    code_digest: str | None
+
+
+class JobFailed(GpuJobsError):
+    """A job did not succeed. `result` is the dict that the task would have returned."""
+
+    def __init__(self, message: str, result: JobResult | None = None, permanent: bool = False) -> None:
+        super().__init__(message)
+        self.result = result
+        self.permanent = permanent
+
+
+def failure_message(result: JobResult, nodes: str, last_lines: Sequence[str]) -> str:
+    facts = [
+        *([f"exit code {result['exit_code']}"] if result["exit_code"] is not None else []),
+        *([f"on {nodes}"] if nodes else []),
+    ]
+    name = f"Job {result['job_id']}" if result["job_id"] else "The job"
+    details = f" ({', '.join(facts)})" if facts else ""
+    lines = [f"{name} ended as {result['state']}{details}: {result['reason']}."]
+    if last_lines:
+        lines += [f"The last lines of {result['run_dir']}/job.log:", *(f"  {line}" for line in last_lines)]
+    return "\n".join(lines)
+
+
+def parse_result(data: bytes, secrets: Iterable[str] = ()) -> Any:
+    """The job's own JSON, made safe to store. Raises ValueError with the cause if it cannot be used."""
+    if len(data) > MAX_RESULT_BYTES:
+        raise ValueError("it is larger than 1 MB; write large outputs to a file and return its path")
+    if not data.strip():
+        return None
+    try:
+        return _storable(json.loads(data), sorted(filter(None, secrets), key=len, reverse=True), 0)
+    except RecursionError:
+        raise ValueError(f"it is nested deeper than {MAX_RESULT_DEPTH} levels") from None
+
+
+def _storable(value: Any, secrets: Sequence[str], depth: int) -> Any:
+    if depth > MAX_RESULT_DEPTH:
+        raise RecursionError
+    if isinstance(value, dict):
+        if reserved := next((key for key in _RESERVED_KEYS if key in value), None):
+            raise ValueError(f"Airflow reserves its key {reserved!r}")
+        return {_text(key, secrets): _storable(item, secrets, depth + 1) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_storable(item, secrets, depth + 1) for item in value]
+    if isinstance(value, str):
+        return _text(value, secrets)
+    # Airflow's database holds no NaN, and its messages hold no integer past 64 bits.
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, int) and not -(2**63) <= value < 2**64:
+        return str(value)
+    return value
+
+
+def _text(text: str, secrets: Sequence[str]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, "***")
+    return text.replace("\0", "").encode(errors="replace").decode()

@@ -1,0 +1,126 @@
+"""A job as plain data. `None` means "not given"."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from datetime import timedelta
+
+from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.flags import Flags
+from airflow_provider.job.launchers import Launcher
+
+DEFAULT_STOP_SIGNAL = "TERM"
+DEFAULT_STOP_GRACE = timedelta(minutes=2)
+
+# These steer the watching, so a change to one is no reason to replace a running job.
+_FOR_THE_WATCHER = ("max_resumes", "stall_timeout", "pending_timeout")
+_ARGUMENT_FOR_FLAG = {
+    "nodes": "nodes",
+    "gpus-per-node": "gpus_per_node",
+    "ntasks-per-node": "tasks_per_node",
+    "cpus-per-task": "cpus_per_task",
+    "mem": "memory",
+    "time": "time_limit",
+    "account": "account",
+    "partition": "partition",
+    "qos": "qos",
+}
+
+
+@dataclass(frozen=True)
+class StopWarning:
+    """The signal that the user's processes get, and how long before the time limit."""
+
+    signal: str
+    seconds: int
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    command: str | tuple[str, ...]
+    launcher: Launcher | None = None
+    nodes: int | None = None
+    gpus_per_node: int | None = None
+    tasks_per_node: int | None = None
+    cpus_per_task: int | None = None
+    memory: int | None = None
+    time_limit: timedelta | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    secrets: Mapping[str, str] = field(default_factory=dict)
+    configs: Mapping[str, str] = field(default_factory=dict)
+    setup: str = ""
+    host_setup: str = ""
+    checkpoint_dir: str | None = None
+    copy_code: bool = False
+    max_resumes: int = 0
+    stop_signal: str | None = None
+    stop_grace: timedelta | None = None
+    stall_timeout: timedelta | None = None
+    pending_timeout: timedelta | None = None
+    account: str | None = None
+    partition: str | None = None
+    qos: str | None = None
+    job_name_prefix: str = ""
+    sbatch: Flags = field(default_factory=dict)
+    srun: Flags = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if self.launcher and (self.tasks_per_node or 1) > 1:
+            raise InvalidJob(
+                "tasks_per_node cannot be above 1 with a launcher, which starts each node's processes "
+                "itself. Use Torchrun(nproc_per_node=...)."
+            )
+        if self.stop_grace and self.time_limit and self.stop_grace >= self.time_limit:
+            raise InvalidJob(f"stop_grace ({self.stop_grace}) must be shorter than time_limit.")
+        if both := sorted(self.env.keys() & self.secrets.keys()):
+            raise InvalidJob(f"{both[0]} is in both env and secrets. Keep one.")
+        for flag, argument in _ARGUMENT_FOR_FLAG.items():
+            if self.sbatch.get(flag) and getattr(self, argument) is not None:
+                raise InvalidJob(f"sbatch[{flag!r}] and {argument} set the same thing. Keep {argument}.")
+
+    def check_detached(self) -> None:
+        for name in _FOR_THE_WATCHER:
+            if getattr(self, name):
+                raise InvalidJob(
+                    f"{name} needs a task that waits. Drop it, or drop wait_for_completion=False."
+                )
+
+    @property
+    def processes_per_node(self) -> int:
+        if self.launcher:
+            return self.launcher.processes_per_node(self.gpus_per_node)
+        return self.tasks_per_node or self.gpus_per_node or 1
+
+    @property
+    def stop_warning(self) -> StopWarning | None:
+        """A job that asked for none of this keeps its whole time limit."""
+        if not (self.max_resumes or self.stop_signal or self.stop_grace):
+            return None
+        default = min(DEFAULT_STOP_GRACE, self.time_limit / 4) if self.time_limit else DEFAULT_STOP_GRACE
+        grace = self.stop_grace or default
+        return StopWarning(self.stop_signal or DEFAULT_STOP_SIGNAL, max(1, round(grace.total_seconds())))
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(
+            {name: value for name, value in _given(self).items() if name not in _FOR_THE_WATCHER}
+        )
+
+
+def fingerprint(value: object) -> str:
+    """Equal for equal arguments, also in a later release that knows more of them."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_plain).encode()).hexdigest()
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "__dataclass_fields__"):
+        return {type(value).__name__: _given(value)}
+    return str(value)
+
+
+def _given(value: object) -> dict[str, object]:
+    settings = ((each, getattr(value, each.name)) for each in fields(value))  # type: ignore[arg-type]
+    return {each.name: setting for each, setting in settings if setting not in (each.default, {})}

@@ -1,0 +1,50 @@
+"""What a job is doing, or how it ended."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+
+class State(StrEnum):
+    PENDING = "pending"
+    RUNNING = "running"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    TIMED_OUT = "timed_out"
+    OUT_OF_MEMORY = "out_of_memory"
+    PREEMPTED = "preempted"
+    NODE_FAILED = "node_failed"
+    LOST = "lost"
+
+    @property
+    def is_live(self) -> bool:
+        return self in (State.PENDING, State.RUNNING)
+
+    @property
+    def is_resumable(self) -> bool:
+        """The job was cut short through no fault of its own."""
+        return self in (State.TIMED_OUT, State.PREEMPTED, State.NODE_FAILED)
+
+
+@dataclass(frozen=True)
+class Cancellation:
+    """Why we cancelled a job. It is kept beside the job, so that whoever looks later can tell."""
+
+    reason: str
+    permanent: bool = False
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    """A backend says LOST whenever it finds no trace. Whoever watches believes it only after a grace."""
+
+    state: State
+    job_id: str | None = None
+    reason: str = ""
+    exit_code: int | None = None
+    attempt: int | None = None
+    nodes: str = ""
+    gpu_hours: float = 0.0
+    start_estimate: str = ""
+    never_starts: bool = False
+    cancellation: Cancellation | None = None

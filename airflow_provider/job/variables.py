@@ -1,0 +1,77 @@
+"""`job_var()`: a plain-text marker that becomes a variable of the running job."""
+
+import difflib
+import re
+import secrets
+import shlex
+
+from airflow_provider.job.errors import InvalidJob
+
+JOB_VARIABLES = (
+    "JOB_RUN_DIR",
+    "JOB_CODE_DIR",
+    "JOB_CONFIG_DIR",
+    "JOB_RESULT_FILE",
+    "JOB_DONE_FILE",
+    "JOB_METRICS_FILE",
+    "JOB_CHECKPOINT_DIR",
+    "JOB_ATTEMPT",
+    "JOB_RANK",
+    "JOB_LOCAL_RANK",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "NNODES",
+    "NODE_RANK",
+    "NPROC_PER_NODE",
+)
+VARIABLE_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
+
+_OPENING = "<job_var:"
+_ESCAPED_OPENING = "<job_var::"
+_MARKER = re.compile(rf"{_OPENING}({VARIABLE_NAME.pattern})>")
+_SEAL = f"<{secrets.token_hex(16)}:"
+
+
+def job_var(name: str) -> str:
+    """Stand for a variable of the running job, in a list `command` or an `env` value."""
+    if not VARIABLE_NAME.fullmatch(name):
+        raise InvalidJob(f"job_var({name!r}) needs a variable's name, such as 'JOB_CHECKPOINT_DIR'.")
+    near = difflib.get_close_matches(name.upper(), JOB_VARIABLES, n=1, cutoff=0.9)
+    if near and near[0] != name:
+        raise InvalidJob(f"job_var({name!r}) is not a job variable. Did you mean {near[0]!r}?")
+    return f"{_OPENING}{name}>"
+
+
+def seal(text: str) -> str:
+    """Hide the markers that the DAG's author wrote, before outside text is rendered in."""
+    return _MARKER.sub(rf"{_SEAL}\1>", text)
+
+
+def unseal(text: str) -> str:
+    """Disarm whatever looks like a marker after rendering, and bring back the author's."""
+    return text.replace(_OPENING, _ESCAPED_OPENING).replace(_SEAL, _OPENING)
+
+
+def without_markers(field: str, text: str) -> str:
+    """Refuse `job_var()` where nothing would expand it."""
+    if marker := _MARKER.search(text):
+        raise InvalidJob(
+            f"{field} cannot hold job_var({marker[1]!r}), which works in a list command and in env values. "
+            f'In shell text, write "${marker[1]}".'
+        )
+    return text
+
+
+def disarmed(text: str) -> str:
+    return text.replace(_ESCAPED_OPENING, _OPENING)
+
+
+def shell_word(text: str) -> str:
+    """One shell word that gives `text` byte for byte, with only its markers expanded."""
+    pieces = _MARKER.split(text)
+    word = "".join(
+        f'"${{{piece}?is not set in this job}}"' if index % 2 else shlex.quote(disarmed(piece))
+        for index, piece in enumerate(pieces)
+        if piece
+    )
+    return word or "''"
