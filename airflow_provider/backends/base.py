@@ -1,0 +1,108 @@
+"""What the lifecycle needs from a place that runs jobs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from airflow_provider.job.errors import GpuJobsError
+from airflow_provider.job.identity import JobRef, Owner
+from airflow_provider.job.layout import RunInfo
+from airflow_provider.job.spec import JobSpec
+from airflow_provider.job.status import Cancellation, JobStatus
+from airflow_provider.packaging.snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Submission:
+    spec: JobSpec
+    run_dir: str
+    info: RunInfo
+    secret_values: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class LogRange:
+    job: JobRef
+    offset: int
+    limit: int
+
+
+@dataclass(frozen=True)
+class LogChunk:
+    """Some bytes of a log, and the size of the whole."""
+
+    data: bytes = b""
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Outputs:
+    result: bytes = b""
+    log_tail: bytes = b""
+    info: RunInfo | None = None
+
+
+@dataclass(frozen=True)
+class Cleaned:
+    runs: Sequence[str]
+    checkpoints: Sequence[str]
+    code_objects: int
+
+
+class PredecessorOpen(GpuJobsError):
+    """An earlier job of the same task instance was never seen to end."""
+
+    def __init__(self, job: JobRef) -> None:
+        super().__init__(f"The earlier job {job.name} was never seen to end.")
+        self.job = job
+
+
+class Backend(ABC):
+    """Any call may raise Outage, and every call is safe to repeat."""
+
+    lost_after: timedelta
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Prove that the connection works, and say what it leads to."""
+
+    @abstractmethod
+    def check(self, spec: JobSpec) -> None:
+        """Raise InvalidJob for what this backend cannot run. Makes no call."""
+
+    @abstractmethod
+    def ship_code(self, snapshot: Snapshot) -> None: ...
+
+    @abstractmethod
+    def run_dir(self, name: str) -> str: ...
+
+    @abstractmethod
+    def checkpoint_dir(self, owner: Owner, chosen: str | None) -> str: ...
+
+    @abstractmethod
+    def submit(self, submission: Submission) -> str:
+        """Return the job's id. However often this is called for one run, its command runs once."""
+
+    @abstractmethod
+    def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
+        """`None` stands for a run that was never submitted. The number of calls does not grow with `jobs`."""
+
+    @abstractmethod
+    def read_logs(self, ranges: Sequence[LogRange]) -> Sequence[LogChunk]: ...
+
+    @abstractmethod
+    def cancel(self, job: JobRef, cancellation: Cancellation) -> None:
+        """Stop the job, and any submit of the same run that is still under way. Does not wait."""
+
+    @abstractmethod
+    def close_run(self, job: JobRef) -> Outputs:
+        """For a job that is gone: remove its secrets, and fetch what it left."""
+
+    @abstractmethod
+    def open_runs(self) -> Mapping[JobRef, RunInfo]:
+        """The runs of every deployment that were never closed."""
+
+    @abstractmethod
+    def clean(self, deployment: str, older_than: timedelta, *, checkpoints: bool, dry_run: bool) -> Cleaned:
+        """Remove a deployment's old runs, and the code that no run uses."""

@@ -1,0 +1,91 @@
+"""A job is alive while one of its processes holds the lock in its run directory. No process id is trusted."""
+
+import math
+import shlex
+import sys
+from collections.abc import Collection, Mapping
+from datetime import timedelta
+from pathlib import Path
+
+from airflow_provider.backends.base import Submission
+from airflow_provider.backends.rundir import reading
+from airflow_provider.backends.rundir.backend import Roots, RunDirBackend
+from airflow_provider.backends.runner.render import job_script
+from airflow_provider.backends.shell.process import ProcessShell
+from airflow_provider.job.errors import GpuJobsError, InvalidJob
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.record import Record
+from airflow_provider.job.spec import JobSpec
+from airflow_provider.job.status import JobStatus, State
+
+MAX_TASKS = 256
+KILL_WAIT_SECONDS = 10
+
+_READ_LOCKS = r"""
+while IFS= read -rd '' run; do
+    lock=$run/state/lock
+    if [[ -e $lock ]] && ! flock --nonblock "$lock" true; then echo held; else echo free; fi
+done
+"""
+
+
+class LocalBackend(RunDirBackend):
+    lost_after = timedelta(seconds=5)
+
+    def __init__(self, roots: Roots) -> None:
+        super().__init__(ProcessShell(), roots)
+
+    def describe(self) -> str:
+        self._shell.check("type flock setsid >/dev/null", doing="find the programs of util-linux")
+        return f"Jobs run as {self._shell.label}, under {self._check_root()}."
+
+    def check(self, spec: JobSpec) -> None:
+        if (spec.nodes or 1) * (spec.tasks_per_node or 1) > MAX_TASKS:
+            raise InvalidJob(f"nodes times tasks_per_node is above {MAX_TASKS}, the limit on one machine.")
+
+    def job_script(self, submission: Submission) -> str:
+        spec = submission.spec
+        return job_script(
+            "local/job.sh.j2",
+            submission,
+            node_count=spec.nodes or 1,
+            task_count=spec.tasks_per_node or 1,
+            seconds=math.ceil(spec.time_limit.total_seconds()) if spec.time_limit else None,
+            kill_wait=KILL_WAIT_SECONDS,
+        )
+
+    def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
+        if stranger := next((job for job in jobs if not job.run_dir), None):
+            raise InvalidJob(f"A local job is known by its run_dir, and {stranger.name} has none.")
+        runs = reading.path_list(str(job.run_dir) for job in jobs)
+        # Locks first: once a lock is free, the record is complete.
+        locks = self._shell.check(_READ_LOCKS, runs, doing="look at the jobs").split()
+        records = reading.parse_records(self._shell.check(reading.READ_RECORDS, runs, doing="read the jobs"))
+        return {
+            job: _status(job, record, is_locked=lock == b"held")
+            for job, lock, record in zip(jobs, locks, records, strict=True)
+        }
+
+    def _start_job(self, submission: Submission) -> str:
+        # The end of PATH offers the programs installed beside Airflow, such as torchrun.
+        return f"""
+start_job() {{
+    exec 9>>state/lock && flock --shared 9 || return
+    PATH=$PATH:{shlex.quote(str(Path(sys.executable).parent))} \\
+        setsid env --default-signal bash job.sh </dev/null >>job.log 2>&1 &
+    echo $!
+}}"""
+
+    def _start_error(self, message: str) -> GpuJobsError:
+        return GpuJobsError(f"Could not start the job: {message}")
+
+    def _stop(self, job: JobRef) -> None:
+        """The job watches for the mark itself, so this also works from another container."""
+
+
+def _status(job: JobRef, record: Record, is_locked: bool) -> JobStatus | None:
+    if not (job.job_id or record.submitted_id or record.attempts or record.cancellation):
+        return None
+    if is_locked and not record.has_ended:
+        return record.status(State.RUNNING)
+    return record.outcome()

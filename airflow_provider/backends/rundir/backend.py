@@ -1,0 +1,180 @@
+"""Everything about a run that needs no scheduler."""
+
+import base64
+import logging
+import posixpath
+import shlex
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from enum import IntEnum
+
+from airflow_provider.backends.base import (
+    Backend,
+    Cleaned,
+    LogChunk,
+    LogRange,
+    Outputs,
+    PredecessorOpen,
+    Submission,
+)
+from airflow_provider.backends.rundir import reading
+from airflow_provider.backends.rundir.files import archive, run_files
+from airflow_provider.backends.runner.render import render
+from airflow_provider.backends.shell.base import Reply, Shell, shell_path
+from airflow_provider.backends.store.code_store import CodeStore
+from airflow_provider.backends.store.scripts import CHECKOUT_CODE
+from airflow_provider.job.errors import CodeGone, GpuJobsError, Outage, Refused
+from airflow_provider.job.identity import JobRef, Owner
+from airflow_provider.job.layout import RunInfo, RunLayout
+from airflow_provider.job.record import cancellation_line
+from airflow_provider.job.result import MAX_RESULT_BYTES
+from airflow_provider.job.status import Cancellation
+from airflow_provider.packaging.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
+
+DEFAULT_ROOT_DIR = "~/.gpujobs"
+LOG_TAIL_BYTES = 16 * 1024
+# Making the code directory prints nothing, and takes a while on a slow file system.
+_SUBMIT_TIMEOUT = 900
+
+
+class SubmitExit(IntEnum):
+    CODE_GONE = 66
+    PREDECESSOR = 67
+    CANCELLED = 68
+    NOT_STARTED = 69
+
+
+@dataclass(frozen=True)
+class Roots:
+    root_dir: str = DEFAULT_ROOT_DIR
+    checkpoint_root: str | None = None
+
+
+class RunDirBackend(Backend):
+    def __init__(self, shell: Shell, roots: Roots) -> None:
+        self._shell = shell
+        self._roots = roots
+        self._store = CodeStore(shell, roots.root_dir)
+
+    @abstractmethod
+    def job_script(self, submission: Submission) -> str: ...
+
+    @abstractmethod
+    def _start_job(self, submission: Submission) -> str:
+        """Shell text that defines `start_job`, which runs in the run directory and prints the job's id."""
+
+    @abstractmethod
+    def _start_error(self, message: str) -> GpuJobsError: ...
+
+    @abstractmethod
+    def _stop(self, job: JobRef) -> None:
+        """Stop a job whose run is already marked as cancelled."""
+
+    def ship_code(self, snapshot: Snapshot) -> None:
+        self._store.ship(snapshot)
+
+    def run_dir(self, name: str) -> str:
+        return f"{self._absolute(self._roots.root_dir)}/runs/{name}"
+
+    def checkpoint_dir(self, owner: Owner, chosen: str | None) -> str:
+        root = self._absolute(self._roots.checkpoint_root or f"{self._roots.root_dir}/checkpoints")
+        return self._absolute(chosen or owner.checkpoint_path, start=root)
+
+    def submit(self, submission: Submission) -> str:
+        files = run_files(submission, self.job_script(submission))
+        log.info("::group::The job's scripts, in %s", submission.run_dir)
+        for name in ("command.sh", "job.sh"):
+            log.info("%s:\n%s", name, files[name].encode(errors="replace").decode())
+        log.info("::endgroup::")
+        reply = self._shell.run(self._submit_script(submission), [archive(files)], timeout=_SUBMIT_TIMEOUT)
+        said = dict(line.partition(" ")[::2] for line in reply.stdout.decode(errors="replace").splitlines())
+        if reply.exit_code == 0:
+            return said["job"]
+        raise self._submit_error(JobRef(submission.run_dir, said.get("job")), reply, said)
+
+    def read_logs(self, ranges: Sequence[LogRange]) -> Sequence[LogChunk]:
+        requests = (f"{each.offset} {each.limit}\n{each.job.run_dir}/job.log" for each in ranges)
+        answer = self._shell.check(reading.READ_LOGS, reading.path_list(requests), doing="read the logs")
+        return reading.parse_chunks(answer, [each.offset for each in ranges])
+
+    def cancel(self, job: JobRef, cancellation: Cancellation) -> None:
+        script = f"""
+            state={shlex.quote(f"{job.run_dir}/state")}
+            [[ -s $state/cancelled ]] && exit
+            mkdir -p "$state" && echo {shlex.quote(cancellation_line(cancellation))} >"$state/cancelled"
+        """
+        # A full disk must not keep a job alive, so the mark's failure is raised only after the stop.
+        marked = self._shell.run(script) if job.run_dir else None
+        self._stop(job)
+        if marked and marked.exit_code:
+            raise GpuJobsError(f"Could not mark {job.name} as cancelled: {marked.stderr.strip()}")
+
+    def close_run(self, job: JobRef) -> Outputs:
+        if not job.run_dir:
+            return Outputs()
+        script = f"""
+            cd {shlex.quote(job.run_dir)} 2>/dev/null || {{ printf '\\n\\n\\n'; exit 0; }}
+            rm -f secrets.sh
+            touch state/closed
+            [[ -f result.json ]] && head -c {MAX_RESULT_BYTES + 1} result.json | base64 -w0; echo
+            tail -c {LOG_TAIL_BYTES} job.log | base64 -w0; echo
+            base64 -w0 run.json; echo
+        """
+        answer = self._shell.check(script, doing="read the job's result")
+        result, log_tail, info = map(base64.b64decode, answer.splitlines())
+        return Outputs(result, log_tail, reading.parse_info(info))
+
+    def open_runs(self) -> Mapping[JobRef, RunInfo]:
+        raise NotImplementedError
+
+    def clean(self, deployment: str, older_than: timedelta, *, checkpoints: bool, dry_run: bool) -> Cleaned:
+        raise NotImplementedError
+
+    def _check_root(self) -> str:
+        root = shell_path(self._roots.root_dir)
+        script = f'mkdir -p {root} && probe=$(mktemp -p {root}) && rm "$probe"'
+        self._shell.check(script, doing=f"write to root_dir ({self._roots.root_dir})")
+        return self._absolute(self._roots.root_dir)
+
+    def _absolute(self, path: str, start: str | None = None) -> str:
+        if path == "~" or path.startswith("~/"):
+            path = self._shell.home + path[1:]
+        elif not path.startswith("/"):
+            path = f"{start or self._shell.home}/{path}"
+        return posixpath.normpath(path)
+
+    def _submit_script(self, submission: Submission) -> str:
+        layout = RunLayout(submission.run_dir)
+        return render(
+            "rundir/submit.sh.j2",
+            layout=layout,
+            task_dir=layout.task_dir(submission.info.owner),
+            digest=submission.info.code_digest,
+            mode="copy" if submission.spec.copy_code else "link",
+            checkout_code=CHECKOUT_CODE,
+            start_job=self._start_job(submission),
+            exits={code.name: code.value for code in SubmitExit},
+        )
+
+    def _submit_error(self, job: JobRef, reply: Reply, said: Mapping[str, str]) -> GpuJobsError:
+        message = reply.stderr.strip()
+        match reply.exit_code:
+            case SubmitExit.CODE_GONE:
+                return CodeGone(f"The job's code is no longer in the store. {message}")
+            case SubmitExit.PREDECESSOR:
+                return PredecessorOpen(JobRef(self.run_dir(said["predecessor"])))
+            case SubmitExit.CANCELLED:
+                self._stop(job)
+                return GpuJobsError(f"{job.name} was cancelled while it was being submitted.")
+            case SubmitExit.NOT_STARTED:
+                error = self._start_error(message)
+                # After an outage, or an earlier submit, a job may exist that needs the directory.
+                if "created" in said and not isinstance(error, Outage):
+                    self._shell.run(f"rm -rf {shlex.quote(str(job.run_dir))}")
+                return error
+        kind = Refused if "Permission denied" in message else GpuJobsError
+        return kind(f"Could not make the run directory {job.run_dir} on {self._shell.label}: {message}")

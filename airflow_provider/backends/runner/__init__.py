@@ -1,0 +1,1 @@
+"""The shell scripts that run inside a job, on every backend."""

@@ -1,0 +1,1 @@
+"""Jobs on a Slurm cluster, through a shell on its login node."""

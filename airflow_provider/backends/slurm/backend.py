@@ -1,0 +1,154 @@
+"""Submit, poll and cancel on Slurm."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from airflow_provider.backends.base import Submission
+from airflow_provider.backends.rundir import reading
+from airflow_provider.backends.rundir.backend import Roots, RunDirBackend
+from airflow_provider.backends.runner.render import job_script
+from airflow_provider.backends.shell.base import Shell
+from airflow_provider.backends.slurm import request, verdict
+from airflow_provider.backends.slurm.commands import NOT_INSTALLED, Commands
+from airflow_provider.backends.slurm.refusals import submit_error
+from airflow_provider.backends.slurm.rows import Row, parse_accounting, parse_queue
+from airflow_provider.backends.slurm.settings import SlurmSettings
+from airflow_provider.job.errors import GpuJobsError, InvalidJob, Outage, Refused
+from airflow_provider.job.flags import Flags, flag_words
+from airflow_provider.job.identity import TOKEN_LENGTH, JobRef
+from airflow_provider.job.record import Record
+from airflow_provider.job.spec import JobSpec
+from airflow_provider.job.status import JobStatus
+
+
+@dataclass(frozen=True)
+class _Sighting:
+    job: JobRef
+    record: Record
+    rows: Sequence[Row]
+
+    @property
+    def deciding_row(self) -> Row | None:
+        return verdict.deciding_row(self.rows, self.record)
+
+    @property
+    def job_id(self) -> str | None:
+        row = self.deciding_row
+        return row.leader_id if row else verdict.known_id(self.job, self.record)
+
+    @property
+    def is_live(self) -> bool:
+        row = self.deciding_row
+        return row is not None and not verdict.is_final(row)
+
+    @property
+    def live_ids(self) -> set[str]:
+        return {row.job_id for row in self.rows if not verdict.is_final(row)}
+
+
+class SlurmBackend(RunDirBackend):
+    def __init__(self, shell: Shell, roots: Roots, settings: SlurmSettings) -> None:
+        super().__init__(shell, roots)
+        self._settings = settings
+        self._commands = Commands(settings)
+        self.lost_after = settings.lost_after
+
+    def describe(self) -> str:
+        version = self._call(self._commands.version()).decode(errors="replace").strip()
+        return f"Reached {version} as {self._shell.label}. Runs go under {self._check_root()}."
+
+    def check(self, spec: JobSpec) -> None:
+        if re.search(r"[%\\]", self._roots.root_dir):
+            raise InvalidJob("root_dir cannot hold '%' or '\\', which Slurm rewrites in a log's path.")
+
+    def job_script(self, submission: Submission) -> str:
+        return job_script(
+            "slurm/job.sh.j2",
+            submission,
+            directives=request.directives(self._sbatch_flags(submission)),
+            srun=flag_words(request.srun_flags(submission.spec)),
+        )
+
+    def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
+        sightings = self._look(jobs)
+        self._cancel_duplicates(sightings)
+        accounting = self._accounting([each for each in sightings if not each.is_live])
+        return {
+            each.job: verdict.job_status(each.job, each.record, each.rows, _account_of(each, accounting))
+            for each in sightings
+        }
+
+    def _stop(self, job: JobRef) -> None:
+        [sighting] = self._look([job])
+        if sighting.live_ids:
+            self._call(self._commands.cancel(sighting.live_ids if job.run_dir else [str(job.job_id)]))
+
+    def _start_job(self, submission: Submission) -> str:
+        return self._commands.start_job(request.overruling_variables(self._sbatch_flags(submission)))
+
+    def _start_error(self, message: str) -> GpuJobsError:
+        return submit_error(message)
+
+    def _sbatch_flags(self, submission: Submission) -> Flags:
+        return request.sbatch_flags(submission.spec, self._settings, submission.run_dir)
+
+    def _call(self, script: str, payload: Sequence[bytes] = ()) -> bytes:
+        reply = self._shell.run(script, payload)
+        if reply.exit_code == NOT_INSTALLED:
+            raise Refused(f"On {self._shell.label}: {reply.stderr.strip()}")
+        if reply.exit_code:
+            raise Outage(
+                f"Slurm on {self._shell.label} did not answer: {reply.stderr.strip() or 'timed out'}"
+            )
+        return reply.stdout
+
+    def _look(self, jobs: Collection[JobRef]) -> list[_Sighting]:
+        ours = [job for job in jobs if job.run_dir]
+        other_ids = {str(job.job_id) for job in jobs if not job.run_dir}
+        # The queue first: once it calls a job final, the job's record is complete.
+        script = f"{self._commands.queue(other_ids)}printf '\\0'\n{reading.READ_RECORDS}"
+        answer = self._call(script, reading.path_list(str(job.run_dir) for job in ours))
+        queue, _, records = answer.partition(b"\0")
+        record_of = dict(zip(ours, reading.parse_records(records), strict=True))
+        rows = _index(parse_queue(queue.decode(errors="replace")))
+        return [_sighting(job, record_of.get(job, Record()), rows) for job in jobs]
+
+    def _cancel_duplicates(self, sightings: Sequence[_Sighting]) -> None:
+        """A duplicate would leave as soon as it started, but until then it holds a place in the queue."""
+        claimed = (each for each in sightings if each.record.owner_id)
+        if ids := [job_id for each in claimed for job_id in each.live_ids - {each.record.owner_id}]:
+            self._shell.run(self._commands.cancel(ids))
+
+    def _accounting(self, gone: Sequence[_Sighting]) -> Mapping[str, Sequence[Row]]:
+        ids = {each.job_id for each in gone if each.job_id}
+        if not ids:
+            return {}
+        return _index(parse_accounting(self._call(self._commands.accounting(ids)).decode(errors="replace")))
+
+
+def _index(rows: Sequence[Row]) -> Mapping[str, Sequence[Row]]:
+    """Rows by id and by token, so that a poll stays linear in the number of jobs."""
+    index: defaultdict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        for key in {row.job_id, row.leader_id, row.name[-TOKEN_LENGTH:]}:
+            index[key].append(row)
+    return index
+
+
+def _sighting(job: JobRef, record: Record, index: Mapping[str, Sequence[Row]]) -> _Sighting:
+    keys = (verdict.known_id(job, record) or "", job.name[-TOKEN_LENGTH:])
+    candidates = dict.fromkeys(row for key in keys for row in index.get(key, ()))
+    return _Sighting(job, record, [row for row in candidates if verdict.is_ours(row, job, record)])
+
+
+def _account_of(sighting: _Sighting, accounting: Mapping[str, Sequence[Row]]) -> list[Row]:
+    """A step's row follows that of its job, which tells it from a step of an older job with the same id."""
+    rows, is_ours = [], False
+    for row in accounting.get(sighting.job_id or "", ()):
+        if not row.is_step:
+            is_ours = verdict.is_ours(row, sighting.job, sighting.record)
+        if is_ours:
+            rows.append(row)
+    return rows

@@ -1,0 +1,29 @@
+"""What a failed Slurm command means for us. The phrases are those of Slurm's slurm_errno.c."""
+
+import re
+
+from airflow_provider.job.errors import GpuJobsError, Outage, Refused, Throttled
+
+_UNANSWERED = re.compile(
+    r"timed out|Unable to contact slurm controller|Zero Bytes were transmitted|temporarily un"
+    r"|Connection (refused|reset)|Communication (connection|shutdown) failure|Message (send|receive) failure"
+    r"|standby mode|Unexpected (message received|missing socket)|Transport endpoint|No route to host"
+    r"|Protocol authentication error|Munge (en|de)code failed|Insane message length|Rate limit"
+    r"|sending signal TERM",
+    re.IGNORECASE,
+)
+_SUBMIT_LIMIT = re.compile(r"(Max|Grp)SubmitJob")
+_PASSING = re.compile(
+    r"partition not available|submissions disabled|I/O error writing|No space left|quota exceeded"
+    r"|Required node not available|Requested nodes are busy",
+    re.IGNORECASE,
+)
+
+
+def submit_error(message: str) -> GpuJobsError:
+    if _SUBMIT_LIMIT.search(message):
+        return Throttled(f"Slurm takes no more of this user's jobs for now: {message}")
+    if not message or _UNANSWERED.search(message):
+        return Outage(f"Slurm did not answer: {message}")
+    kind = GpuJobsError if _PASSING.search(message) else Refused
+    return kind(f"Slurm refused the job: {message}")

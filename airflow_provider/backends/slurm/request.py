@@ -1,0 +1,82 @@
+"""From a job to its `sbatch` and `srun` flags."""
+
+import math
+import re
+from datetime import timedelta
+from pathlib import PurePosixPath
+
+from airflow_provider.backends.slurm.settings import SlurmSettings
+from airflow_provider.job.flags import Flags, flag_words
+from airflow_provider.job.spec import JobSpec
+from airflow_provider.job.values import MEGABYTE
+
+_SRUN_WAIT_SECONDS = 60
+_SETS_TASK_COUNT = ("ntasks", "ntasks-per-node", "ntasks-per-gpu", "ntasks-per-socket", "ntasks-per-core")
+# sbatch lets its environment overrule the script. These variables are not named after their flag.
+_VARIABLES = {
+    "time": "SBATCH_TIMELIMIT",
+    "mem": "SBATCH_MEM_PER_NODE",
+    "array": "SBATCH_ARRAY_INX",
+}
+
+
+def sbatch_flags(spec: JobSpec, settings: SlurmSettings, run_dir: str) -> Flags:
+    counts_tasks = any(spec.sbatch.get(flag) for flag in _SETS_TASK_COUNT)
+    ours = {
+        "open-mode": "append",
+        "account": spec.account or settings.account,
+        "partition": spec.partition or settings.partition,
+        "qos": spec.qos or settings.qos,
+        "nodes": spec.nodes or (None if counts_tasks else 1),
+        "ntasks-per-node": spec.tasks_per_node or (None if counts_tasks else 1),
+        "gpus-per-node": spec.gpus_per_node or None,
+        "cpus-per-task": spec.cpus_per_task,
+        "mem": None if spec.memory is None else f"{math.ceil(spec.memory / MEGABYTE)}M",
+        "time": spec.time_limit and _minutes(spec.time_limit),
+    }
+    flags: dict[str, str | bool] = {name: str(value) for name, value in ours.items() if value is not None}
+    flags |= spec.sbatch
+    if isinstance(signal := flags.get("signal"), str):
+        # "B:" would signal only the batch shell, and that is ours, not the user's.
+        flags["signal"] = re.sub(r"^(R?)B(R?):", r"\1\2:", signal, flags=re.IGNORECASE).removeprefix(":")
+    name = _job_name(spec, PurePosixPath(run_dir).name)
+    return {**flags, "job-name": name, "chdir": run_dir, "output": "job.log", "error": "job.log"}
+
+
+def srun_flags(spec: JobSpec) -> Flags:
+    # After the stop signal, the rank that saves may outlast the others by the whole grace.
+    wait = max(_SRUN_WAIT_SECONDS, spec.stop_warning.seconds if spec.stop_warning else 0)
+    # From 22.05 on, srun does not inherit --cpus-per-task.
+    cpus = spec.cpus_per_task or spec.sbatch.get("cpus-per-task")
+    return {
+        "wait": str(wait),
+        "kill-on-bad-exit": "1",
+        "export": "ALL",
+        **({"cpus-per-task": str(cpus)} if cpus else {}),
+        **({"ntasks-per-node": "1"} if spec.launcher else {}),
+        **spec.srun,
+    }
+
+
+def directives(flags: Flags) -> list[str]:
+    """sbatch splits these lines itself: it knows quotes, backslashes and comments, and no expansion."""
+    return [re.sub(r"(?<==)(.*[^\w.,:/@+=-].*)", _quoted, word, count=1) for word in flag_words(flags)]
+
+
+def overruling_variables(flags: Flags) -> list[str]:
+    names = [*flags, "array", "wait"]
+    return [_VARIABLES.get(name, f"SBATCH_{name.upper().replace('-', '_')}") for name in names]
+
+
+def _quoted(value: re.Match[str]) -> str:
+    return '"' + re.sub(r'["\\]', r"\\\g<0>", value[0]) + '"'
+
+
+def _minutes(limit: timedelta) -> int:
+    return math.ceil(limit / timedelta(minutes=1))
+
+
+def _job_name(spec: JobSpec, run_name: str) -> str:
+    """Whatever the user adds stands in front, so that the name still ends in the run's token."""
+    chosen = spec.sbatch.get("job-name")
+    return f"{spec.job_name_prefix}{f'{chosen}-' if isinstance(chosen, str) else ''}{run_name}"

@@ -1,0 +1,102 @@
+"""Rows of `squeue` and `sacct`. Both are asked for delimited text, which reads alike from 20.11 on."""
+
+import os
+import re
+from dataclasses import dataclass
+
+from airflow_provider.job.values import clock_seconds
+
+# No name or path is likely to hold the ASCII unit separator, while many hold a bar.
+SEPARATOR = "\x1f"
+_QUEUE_FIELDS = (
+    "JobArrayID",
+    "State",
+    "exit_code",
+    "TimeUsed",
+    "NodeList",
+    "Reason",
+    "StartTime",
+    "Partition",
+    "WorkDir",
+    "Name",
+)
+_ACCOUNTING_FIELDS = ("JobID", "State", "ExitCode", "ElapsedRaw", "NodeList", "AllocTRES", "JobName")
+
+QUEUE_FORMAT = ",".join(f"{name}:{SEPARATOR}" for name in _QUEUE_FIELDS)
+ACCOUNTING_FORMAT = ",".join(_ACCOUNTING_FIELDS)
+_SIGNAL_EXIT_BASE = 128
+
+
+@dataclass(frozen=True)
+class Row:
+    """A job, or in accounting also one of its steps or one of its runs before a requeue."""
+
+    job_id: str
+    state: str
+    exit_code: int
+    seconds: int
+    nodes: str
+    name: str
+    reason: str = ""
+    start_time: str = ""
+    partition: str = ""
+    work_dir: str = ""
+    gpus: int | None = None
+    cancelled_by: str | None = None
+
+    @property
+    def is_step(self) -> bool:
+        return "." in self.job_id
+
+    @property
+    def leader_id(self) -> str:
+        """The id without its step, array element or heterogeneous component."""
+        return re.split(r"[._+]", self.job_id)[0]
+
+
+def parse_queue(text: str) -> list[Row]:
+    rows = []
+    for line in text.split("\n"):
+        values = line.removesuffix(SEPARATOR).split(SEPARATOR, len(_QUEUE_FIELDS) - 1)
+        if len(values) == len(_QUEUE_FIELDS):
+            job_id, state, status, used, nodes, reason, start, partition, work_dir, name = values
+            code, seconds = _wait_status(_integer(status)), clock_seconds(used) or 0
+            rows.append(Row(job_id, state, code, seconds, nodes, name, reason, start, partition, work_dir))
+    return rows
+
+
+def parse_accounting(text: str) -> list[Row]:
+    rows = []
+    for line in text.split("\n"):
+        values = line.split(SEPARATOR, len(_ACCOUNTING_FIELDS) - 1)
+        if len(values) == len(_ACCOUNTING_FIELDS):
+            job_id, state_and_user, exit_code, elapsed, nodes, resources, name = values
+            state, _, user = state_and_user.partition(" by ")
+            gpus = re.search(r"(?:^|,)gres/gpu=([0-9]{1,9})", resources)
+            rows.append(
+                Row(
+                    job_id,
+                    state,
+                    _code_and_signal(exit_code),
+                    _integer(elapsed),
+                    "" if nodes == "None assigned" else nodes,
+                    name,
+                    gpus=int(gpus[1]) if gpus else None,
+                    cancelled_by=user or None,
+                )
+            )
+    return rows
+
+
+def _integer(text: str) -> int:
+    return int(text) if re.fullmatch(r"[0-9]{1,10}", text) else 0
+
+
+def _wait_status(status: int) -> int:
+    status &= 0xFFFF
+    return _SIGNAL_EXIT_BASE + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+
+
+def _code_and_signal(text: str) -> int:
+    code, _, signal = text.partition(":")
+    return _SIGNAL_EXIT_BASE + _integer(signal) if _integer(signal) else _integer(code)

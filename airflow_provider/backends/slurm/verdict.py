@@ -1,0 +1,117 @@
+"""One status from three witnesses: the queue, then accounting, then the job's own record."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from airflow_provider.backends.slurm.rows import Row
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.record import Record, describe_exit
+from airflow_provider.job.status import JobStatus, State
+
+# Any other state, also one from a newer Slurm, means that the job may still run.
+FINAL_STATES = {
+    "COMPLETED": (State.SUCCEEDED, ""),
+    "FAILED": (State.FAILED, ""),
+    "CANCELLED": (State.CANCELLED, "it was cancelled outside Airflow"),
+    "TIMEOUT": (State.TIMED_OUT, "it reached its time limit"),
+    "DEADLINE": (State.CANCELLED, "it could not finish before its --deadline"),
+    "OUT_OF_MEMORY": (State.OUT_OF_MEMORY, "it ran out of memory"),
+    "PREEMPTED": (State.PREEMPTED, "it was preempted"),
+    "NODE_FAIL": (State.NODE_FAILED, "one of its nodes failed"),
+    "BOOT_FAIL": (State.NODE_FAILED, "one of its nodes did not boot"),
+}
+_RUNNING_STATES = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING")
+_NEVER_CLEARS = re.compile(
+    r"Partition(Node|Time)Limit|BadConstraints|DependencyNeverSatisfied|InvalidQOS|(Account|QOS)NotAllowed"
+    r"|MaxMemPerLimit|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
+)
+_SECONDS_PER_HOUR = 3600
+
+
+def known_id(job: JobRef, record: Record) -> str | None:
+    return record.owner_id or job.job_id or record.submitted_id
+
+
+def is_ours(row: Row, job: JobRef, record: Record) -> bool:
+    """Ids are reused, so an id alone proves nothing about a job that we submitted."""
+    if not job.run_dir:
+        return job.job_id in (row.job_id, row.leader_id)
+    renamed = row.job_id == known_id(job, record) and row.work_dir == job.run_dir
+    return renamed or row.name.endswith(job.name)
+
+
+def is_final(row: Row) -> bool:
+    return row.state in FINAL_STATES
+
+
+def deciding_row(rows: Sequence[Row], record: Record) -> Row | None:
+    """Of duplicates, only the one that claimed the run counts. Of many parts, the worst does."""
+    rows = [row for row in rows if record.owner_id in (None, row.job_id)]
+    return min(rows, key=lambda row: (is_final(row), row.state == "COMPLETED"), default=None)
+
+
+def job_status(
+    job: JobRef, record: Record, queued: Sequence[Row], accounted: Sequence[Row]
+) -> JobStatus | None:
+    """`accounted` holds the job's rows and those of its steps, oldest first."""
+    runs = [row for row in accounted if not row.is_step and record.owner_id in (None, row.job_id)]
+    last_run = deciding_row(list({row.job_id: row for row in runs}.values()), record)
+    account = last_run if last_run and is_final(last_run) else None
+    row = deciding_row(queued, record) or account
+    if row is None:
+        if not (known_id(job, record) or record.cancellation or runs):
+            return None
+        return replace(record.outcome(), job_id=known_id(job, record))
+    status = _final(row, record, accounted, account) if is_final(row) else _live(row, record)
+    return replace(
+        status,
+        job_id=row.job_id if job.run_dir else job.job_id,
+        nodes=row.nodes or status.nodes,
+        gpu_hours=_gpu_hours(runs, record) if account else record.gpu_hours(row.seconds),
+    )
+
+
+def _live(row: Row, record: Record) -> JobStatus:
+    if row.state in _RUNNING_STATES:
+        return record.status(State.RUNNING)
+    if row.state != "PENDING":
+        return record.status(State.PENDING, row.state)
+    return replace(
+        record.status(State.PENDING, "" if row.reason == "None" else row.reason),
+        start_estimate=row.start_time if row.start_time[:1].isdigit() else "",
+        # With several partitions, the reason is that of only one.
+        never_starts=bool(_NEVER_CLEARS.fullmatch(row.reason)) and "," not in row.partition,
+    )
+
+
+def _final(row: Row, record: Record, accounted: Sequence[Row], account: Row | None) -> JobStatus:
+    state, reason = FINAL_STATES[row.state]
+    own = record.outcome()
+    if state is State.SUCCEEDED:
+        # Our batch script exits 0 only for a true success.
+        return replace(record.status(state), exit_code=0)
+    if own.state is State.SUCCEEDED and "done" in record.events:
+        return own
+    if state in (State.FAILED, State.CANCELLED) and _ran_out_of_memory(record, accounted):
+        state, reason = FINAL_STATES["OUT_OF_MEMORY"]
+    elif state is State.FAILED and own.state not in (State.LOST, State.SUCCEEDED):
+        return own
+    elif state is State.FAILED:
+        reason = f"it {describe_exit(row.exit_code or None)}"
+        reason += f" ({row.reason})" if row.reason not in ("", "None", "NonZeroExitCode") else ""
+    elif row.state == "CANCELLED" and record.cancellation:
+        reason = record.cancellation.reason
+    elif row.state == "CANCELLED" and account and account.cancelled_by:
+        reason = f"it was cancelled by {account.cancelled_by}"
+    return replace(record.status(state, reason), exit_code=own.exit_code or row.exit_code or None)
+
+
+def _ran_out_of_memory(record: Record, accounted: Sequence[Row]) -> bool:
+    return "out_of_memory" in record.events or any(row.state == "OUT_OF_MEMORY" for row in accounted)
+
+
+def _gpu_hours(runs: Sequence[Row], record: Record) -> float:
+    """Not every site accounts for GPUs. There, the job's own count stands in."""
+    own_count = record.attempts[-1].gpus if record.attempts else 0
+    return sum(row.seconds * (row.gpus or own_count) for row in runs) / _SECONDS_PER_HOUR

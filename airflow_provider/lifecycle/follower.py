@@ -1,0 +1,146 @@
+"""Follow one job from sight to sight: what to say, when to cancel, and when it is over. It does no I/O."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from datetime import timedelta
+
+from airflow_provider.backends.base import LogChunk
+from airflow_provider.job.status import Cancellation, JobStatus, State
+from airflow_provider.lifecycle.log_relay import LogPosition, relay
+from airflow_provider.lifecycle.lookout import Lookout, Probe, Sight
+from airflow_provider.lifecycle.steps import Ending, Watch
+
+PROGRESS_BAR_SECONDS = 30.0
+CANCEL_AGAIN_SECONDS = 60.0
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What another follower needs to carry on. This is a stored format."""
+
+    position: LogPosition = field(default_factory=LogPosition)
+    log_size: int = 0
+    quiet_since: float | None = None
+    pending_since: float | None = None
+    last_news: str = ""
+
+
+class Follower:
+    def __init__(self, watch: Watch, progress: Progress | None = None) -> None:
+        self.progress = progress or Progress()
+        self.ending: Ending | None = None
+        self._watch = watch
+        self._cancellation: Cancellation | None = None
+        self._cancelled_at = self._bar_shown_at = -float("inf")
+        self._bar = ""
+        self._lost_since: float | None = None
+        self._in_trouble = False
+
+    @property
+    def probe(self) -> Probe:
+        position = self.progress.position
+        offset = position.offset if self._watch.relay_log and self._watch.job.run_dir else None
+        return Probe(self._watch.job, offset, position.is_capped, self._cancellation)
+
+    def see(self, sight: Sight, now: float) -> list[str]:
+        """Take in the answer to `probe`, and return the lines for the task log."""
+        lines = self._trouble_news(sight.trouble)
+        if sight.trouble:
+            return lines
+        if self._cancellation:
+            self._cancellation, self._cancelled_at = None, now
+        status = sight.status
+        if status and status.state.is_live:
+            lines += self._status_news(status)
+        if sight.chunk:
+            lines += self._log_lines(sight.chunk, now)
+        if status and status.state.is_live:
+            self._lost_since = None
+            lines += self._cancel_if_stuck(status, now)
+        elif not status or status.state is not State.LOST or self._has_stayed_lost(sight.lost_after, now):
+            self.ending = Ending(self._watch.job, status, self.progress.position)
+        return lines
+
+    def _trouble_news(self, trouble: str | None) -> list[str]:
+        was_in_trouble, self._in_trouble = self._in_trouble, bool(trouble)
+        if trouble and not was_in_trouble:
+            return [f"Cannot see the job, which is left as it is. Waiting for an answer. {trouble}"]
+        return ["The job can be seen again."] if was_in_trouble and not trouble else []
+
+    def _status_news(self, status: JobStatus) -> list[str]:
+        news = _describe(status)
+        if news == self.progress.last_news:
+            return []
+        self.progress = replace(self.progress, last_news=news)
+        return [news]
+
+    def _log_lines(self, chunk: LogChunk, now: float) -> list[str]:
+        relayed = relay(self._watch.job, self.progress.position, chunk)
+        if chunk.size != self.progress.log_size:
+            self.progress = replace(self.progress, log_size=chunk.size, quiet_since=now)
+        self.progress = replace(self.progress, position=relayed.position)
+        bar = relayed.progress_bar
+        if not bar or bar == self._bar or now - self._bar_shown_at < PROGRESS_BAR_SECONDS:
+            return relayed.lines
+        self._bar, self._bar_shown_at = bar, now
+        return [*relayed.lines, bar]
+
+    def _has_stayed_lost(self, grace: float, now: float) -> bool:
+        self._lost_since = self._lost_since or now
+        return now - self._lost_since >= grace
+
+    def _cancel_if_stuck(self, status: JobStatus, now: float) -> list[str]:
+        self._keep_time(status, now)
+        if not self._watch.owns_job or now - self._cancelled_at < CANCEL_AGAIN_SECONDS:
+            return []
+        # A job that is marked as cancelled and lives on has missed its cancel.
+        self._cancellation = status.cancellation or self._reason_to_cancel(status, now)
+        if self._cancellation and not status.cancellation:
+            return [f"Cancelling job {status.job_id}: {self._cancellation.reason}."]
+        return []
+
+    def _keep_time(self, status: JobStatus, now: float) -> None:
+        progress = self.progress
+        if status.state is State.RUNNING:
+            self.progress = replace(progress, pending_since=None, quiet_since=progress.quiet_since or now)
+        else:
+            first_queued = None if status.attempt else self._watch.queued_at
+            since = progress.pending_since or first_queued or now
+            self.progress = replace(progress, pending_since=since, quiet_since=None)
+
+    def _reason_to_cancel(self, status: JobStatus, now: float) -> Cancellation | None:
+        watch, progress = self._watch, self.progress
+        if status.never_starts:
+            return Cancellation(f"it can never start ({status.reason})", permanent=True)
+        if limit := _passed(watch.pending_timeout, progress.pending_since, now):
+            return Cancellation(f"it was still queued after pending_timeout ({limit})")
+        if limit := _passed(watch.stall_timeout, progress.quiet_since, now):
+            return Cancellation(f"it printed nothing for stall_timeout ({limit})")
+        return None
+
+
+def follow_here(watch: Watch, lookout: Lookout, say: Callable[[str], object]) -> Ending:
+    """Follow a job in this thread, for those who do not defer."""
+    follower = Follower(watch)
+    while True:
+        probe = follower.probe
+        for line in follower.see(lookout.look([probe])[probe], time.time()):
+            say(line)
+        if follower.ending:
+            return follower.ending
+        time.sleep(lookout.delay(watch.poll_interval))
+
+
+def _passed(limit: float | None, since: float | None, now: float) -> timedelta | None:
+    return timedelta(seconds=limit) if limit and since and now - since >= limit else None
+
+
+def _describe(status: JobStatus) -> str:
+    if status.state is State.RUNNING:
+        where = f" on {status.nodes}" if status.nodes else ""
+        again = f" (attempt {status.attempt})" if (status.attempt or 1) > 1 else ""
+        return f"Job {status.job_id} is running{where}{again}."
+    why = f" ({status.reason})" if status.reason else ""
+    when = f" It may start at {status.start_estimate}." if status.start_estimate else ""
+    return f"Job {status.job_id} is {'back in the queue' if status.attempt else 'queued'}{why}.{when}"

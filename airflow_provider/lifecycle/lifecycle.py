@@ -1,0 +1,202 @@
+"""Decide a task's next step from its saved state and what the backend says.
+
+Every stint on a worker calls `advance`, whether it is a first try, a retry, a clear or the end of a wait.
+It may be killed at any point, and the next call carries on.
+"""
+
+import logging
+import time
+from dataclasses import replace
+from datetime import timedelta
+
+from airflow_provider.backends.base import PredecessorOpen
+from airflow_provider.job.errors import GpuJobsError, Outage, Refused, Throttled
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.result import JobFailed
+from airflow_provider.job.status import Cancellation, JobStatus, State
+from airflow_provider.lifecycle.log_relay import LogPosition, relay_to_end
+from airflow_provider.lifecycle.order import Host, Order
+from airflow_provider.lifecycle.outcome import job_result, report
+from airflow_provider.lifecycle.state import TaskState
+from airflow_provider.lifecycle.steps import Done, Ending, Pause, Step, Watch
+from airflow_provider.lifecycle.submitter import Submitter
+
+log = logging.getLogger(__name__)
+
+# A cluster that never answered may be a typing mistake, so that wait has an end.
+FIRST_CONTACT = timedelta(minutes=15)
+LONGEST_PAUSE = 300.0
+_REPLACED = Cancellation("its task was cleared, retried or changed")
+
+
+class Lifecycle:
+    def __init__(self, order: Order, host: Host) -> None:
+        self._order = order
+        self._host = host
+        self._submitter = Submitter(order, host)
+
+    def advance(self, ending: Ending | None = None) -> Step:
+        try:
+            return self._advance(ending)
+        except (Outage, Throttled, Refused) as error:
+            return self._wait_out(error)
+
+    def _advance(self, ending: Ending | None) -> Step:
+        state = self._host.load_state()
+        if state is None:
+            return self._submit(self._submitter.plan(None))
+        if state.try_number != self._host.try_number and not state.superseded:
+            state = self._take_over(state)
+        if state.superseded:
+            return self._retire(state.conn_id, state.job, state.ended) or self._submit(
+                self._submitter.plan(state)
+            )
+        if ending and ending.job.run_dir == state.job.run_dir and ending.status:
+            return self._conclude(state, ending.status, ending)
+        status = self._status(state)
+        if status is None:
+            return self._submit(state)
+        if state.ended or not (status.state.is_live or status.state is State.LOST):
+            return self._conclude(state, status, None)
+        return self._follow(self._save(replace(state, job=replace(state.job, job_id=status.job_id))), status)
+
+    def _take_over(self, state: TaskState) -> TaskState:
+        """A new try meets the job of an earlier one."""
+        if state.generation == self._host.generation and not state.reported:
+            status = self._status(state)
+            if self._can_adopt(state, status):
+                if status:
+                    log.info("Adopting job %s of an earlier try. It is %s.", status.job_id, status.state)
+                return self._save(
+                    replace(state, try_number=self._host.try_number, abandoned=False, watch_errors=0)
+                )
+        return self._save(replace(state, superseded=True))
+
+    def _can_adopt(self, state: TaskState, status: JobStatus | None) -> bool:
+        if status and status.state is State.SUCCEEDED:
+            return True
+        was_given_up = state.abandoned or bool(status and status.cancellation)
+        return not was_given_up and state.fingerprint == self._order.fingerprint
+
+    def _retire(self, conn_id: str | None, job: JobRef, ended: JobStatus | None = None) -> Watch | None:
+        """See an unwanted job off. Returns nothing once it is gone."""
+        if ended:
+            return None
+        backend = self._host.connect(conn_id)
+        backend.cancel(job, _REPLACED)
+        status = backend.poll([job])[job]
+        if status and status.state.is_live:
+            log.info("Cancelled job %s of an earlier try. The new one waits until it is gone.", status.job_id)
+            return Watch(conn_id, job, self._order.poll_interval, relay_log=False, owns_job=True)
+        backend.close_run(job)
+        return None
+
+    def _submit(self, state: TaskState) -> Step:
+        try:
+            state = self._submitter.submit(state)
+        except PredecessorOpen as predecessor:
+            return self._retire(state.conn_id, predecessor.job) or self._submit(state)
+        return self._follow(state, JobStatus(State.PENDING))
+
+    def _follow(self, state: TaskState, status: JobStatus) -> Step:
+        return Done(job_result(state.job, status, state.info)) if self._order.detached else self._watch(state)
+
+    def _watch(self, state: TaskState) -> Watch:
+        spec = self._order.spec
+        return Watch(
+            conn_id=state.conn_id,
+            job=state.job,
+            poll_interval=self._order.poll_interval,
+            relay_log=not state.superseded,
+            owns_job=True,
+            queued_at=state.info.created_at,
+            pending_timeout=spec.pending_timeout.total_seconds() if spec.pending_timeout else None,
+            stall_timeout=spec.stall_timeout.total_seconds() if spec.stall_timeout else None,
+        )
+
+    def _conclude(self, state: TaskState, status: JobStatus, ending: Ending | None) -> Step:
+        backend = self._host.connect(state.conn_id)
+        if status.state is State.LOST:
+            backend.cancel(state.job, Cancellation("it was given up as lost"))
+        state = self._save(replace(state, ended=status))
+        outputs = replace(backend.close_run(state.job), info=state.info)
+        resumes = self._should_resume(state, status)
+        for line in relay_to_end(backend, state.job, _unshown(ending, will_wait_again=resumes)):
+            log.info("%s", line)
+        status = replace(status, gpu_hours=state.earlier_gpu_hours + status.gpu_hours)
+        if resumes:
+            count = f"{state.resumes + 1} of {self._order.spec.max_resumes}"
+            log.info(
+                "Job %s ended as %s: %s. Resume %s follows.",
+                status.job_id,
+                status.state,
+                status.reason,
+                count,
+            )
+            return self._submit(self._submitter.plan_resume(state, status.gpu_hours))
+        try:
+            return Done(report(state.job, status, outputs, self._host.read_secret))
+        except JobFailed:
+            # A success is never marked so: if this worker dies now, the retry must not run it again.
+            self._save(replace(state, reported=True))
+            raise
+
+    def _should_resume(self, state: TaskState, status: JobStatus) -> bool:
+        has_resumes_left = state.resumes < self._order.spec.max_resumes
+        return status.state.is_resumable and has_resumes_left and not status.cancellation
+
+    def _wait_out(self, error: GpuJobsError) -> Step:
+        state = self._host.load_state()
+        if state and state.job.job_id and not (state.reported and state.ended):
+            log.warning("Job %s is left as it is until there is an answer. %s", state.job.job_id, error)
+            if not (state.ended or state.superseded or self._order.detached):
+                return self._watch(state)
+        elif isinstance(error, Refused):
+            raise error
+        else:
+            self._give_up_if_late(state, error)
+            log.warning("Waiting to submit. %s", error)
+        waited = time.time() - max(self._host.started_at, state.info.created_at if state else 0)
+        shortest = LONGEST_PAUSE if isinstance(error, Refused) else self._order.poll_interval
+        return Pause(max(shortest, min(waited / 4, LONGEST_PAUSE)))
+
+    def _give_up_if_late(self, state: TaskState | None, error: GpuJobsError) -> None:
+        limit = self._order.spec.pending_timeout
+        since = max(self._host.started_at, state.info.created_at if state else 0)
+        waited = timedelta(seconds=time.time() - since)
+        if limit and waited >= limit:
+            raise GpuJobsError(f"The job could not be submitted within pending_timeout ({limit}). {error}")
+        if state is None and waited >= FIRST_CONTACT:
+            raise error
+
+    def _status(self, state: TaskState) -> JobStatus | None:
+        return state.ended or self._host.connect(state.conn_id).poll([state.job])[state.job]
+
+    def _save(self, state: TaskState) -> TaskState:
+        self._host.save_state(state)
+        return state
+
+
+def abandon(host: Host, reason: str) -> None:
+    """Cancel the task's job, because nobody will watch it any more."""
+    state = host.load_state()
+    if state is None or state.ended or (state.info.detached and state.job.job_id):
+        return
+    host.save_state(replace(state, abandoned=True))
+    cancel_or_warn(host, state, reason)
+
+
+def cancel_or_warn(host: Host, state: TaskState, reason: str) -> None:
+    name = state.job.job_id or state.job.name
+    try:
+        host.connect(state.conn_id).cancel(state.job, Cancellation(reason))
+    except GpuJobsError as error:
+        log.error("Could not cancel job %s. The next try or the reaper will. %s", name, error)
+    else:
+        log.info("Cancelled job %s: %s.", name, reason)
+
+
+def _unshown(ending: Ending | None, will_wait_again: bool) -> LogPosition:
+    if ending is None:
+        return LogPosition()
+    return ending.erasable_from if will_wait_again and ending.erasable_from else ending.relayed_to

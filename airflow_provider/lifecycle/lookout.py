@@ -1,0 +1,82 @@
+"""One round of looking at many jobs on one connection."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from airflow_provider.backends.base import Backend, LogChunk, LogRange
+from airflow_provider.job.errors import GpuJobsError
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.status import Cancellation, JobStatus
+from airflow_provider.job.values import MEGABYTE
+from airflow_provider.lifecycle.log_relay import MAX_LINE_BYTES, READ_BYTES
+
+LOG_BYTES_PER_ROUND = 16 * MEGABYTE
+LONGEST_BACKOFF = 120.0
+# Repeated bad logins get an account locked.
+REFUSED_BACKOFF = 600.0
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What one follower wants from a round. With no offset, it wants nothing of the log."""
+
+    job: JobRef
+    log_offset: int | None = None
+    size_only: bool = False
+    cancellation: Cancellation | None = None
+
+
+@dataclass(frozen=True)
+class Sight:
+    status: JobStatus | None = None
+    chunk: LogChunk | None = None
+    lost_after: float = 0.0
+    trouble: str | None = None
+
+
+class Lookout:
+    """Turns every failure into a Sight with `trouble`, since an outage says nothing about a job."""
+
+    def __init__(self, connect: Callable[[], Backend]) -> None:
+        self._connect = connect
+        self._backend: Backend | None = None
+        self._failures = 0
+        self._was_refused = False
+
+    def look(self, probes: Collection[Probe]) -> Mapping[Probe, Sight]:
+        try:
+            self._backend = self._backend or self._connect()
+            sights = _round(self._backend, probes)
+        except GpuJobsError as error:
+            # The connection is read anew next time, so that mending it is enough.
+            self._backend = None
+            self._failures += 1
+            self._was_refused = error.permanent
+            return dict.fromkeys(probes, Sight(trouble=str(error)))
+        self._failures, self._was_refused = 0, False
+        return sights
+
+    def delay(self, poll_interval: float) -> float:
+        if self._was_refused and self._failures > 1:
+            return max(poll_interval, REFUSED_BACKOFF)
+        return max(poll_interval, min(poll_interval * 1.5 ** min(self._failures, 20), LONGEST_BACKOFF))
+
+
+def _round(backend: Backend, probes: Collection[Probe]) -> Mapping[Probe, Sight]:
+    for probe in probes:
+        if probe.cancellation:
+            backend.cancel(probe.job, probe.cancellation)
+    statuses = backend.poll({probe.job for probe in probes})
+    # A queued job has no log yet, unless it ran before.
+    readers = [
+        probe
+        for probe in probes
+        if probe.log_offset is not None and (status := statuses[probe.job]) and status.attempt
+    ]
+    share = min(READ_BYTES, max(2 * MAX_LINE_BYTES, LOG_BYTES_PER_ROUND // max(len(readers), 1)))
+    ranges = [
+        LogRange(probe.job, probe.log_offset or 0, 0 if probe.size_only else share) for probe in readers
+    ]
+    chunks = dict(zip(readers, backend.read_logs(ranges) if ranges else (), strict=True))
+    lost_after = backend.lost_after.total_seconds()
+    return {probe: Sight(statuses[probe.job], chunks.get(probe), lost_after) for probe in probes}

@@ -1,0 +1,56 @@
+"""What the lifecycle is given: a job to run, and the services of whoever runs it."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from airflow_provider.backends.base import Backend
+from airflow_provider.job.identity import Owner
+from airflow_provider.job.spec import JobSpec, fingerprint
+from airflow_provider.lifecycle.state import TaskState
+from airflow_provider.lifecycle.steps import DEFAULT_POLL_SECONDS
+from airflow_provider.packaging.snapshot import Snapshot
+from airflow_provider.packaging.sources import Code
+
+
+@dataclass(frozen=True)
+class Order:
+    conn_id: str | None
+    spec: JobSpec
+    code: Code | None = None
+    detached: bool = False
+    poll_interval: float = DEFAULT_POLL_SECONDS
+
+    def __post_init__(self) -> None:
+        if self.detached:
+            self.spec.check_detached()
+
+    @property
+    def code_fingerprint(self) -> str:
+        return fingerprint(self.code)
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint([self.conn_id, self.spec.fingerprint, self.code_fingerprint, self.detached])
+
+
+class Host(Protocol):
+    """One try of one task instance."""
+
+    try_number: int
+    generation: int
+    started_at: float
+
+    def owner(self) -> Owner: ...
+
+    def load_state(self) -> TaskState | None: ...
+
+    def save_state(self, state: TaskState) -> None:
+        """Must raise if the state was not saved: a job must never exist without it."""
+
+    def connect(self, conn_id: str | None) -> Backend: ...
+
+    def read_secret(self, key: str) -> str | None: ...
+
+    def snapshot(self, code: Code, commits: Mapping[str, str]) -> AbstractContextManager[Snapshot]: ...

@@ -1,0 +1,58 @@
+"""From a job that is gone to the task's result, or its failure."""
+
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from airflow_provider.backends.base import Outputs
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.layout import RunInfo
+from airflow_provider.job.result import JobFailed, JobResult, failure_message, parse_result
+from airflow_provider.job.status import JobStatus, State
+from airflow_provider.lifecycle.log_relay import last_lines
+
+log = logging.getLogger(__name__)
+
+QUOTED_LINES = 20
+
+
+def job_result(job: JobRef, status: JobStatus, info: RunInfo | None, result: object = None) -> JobResult:
+    return JobResult(
+        job_id=status.job_id or job.job_id,
+        state=status.state.value,
+        exit_code=status.exit_code,
+        reason=status.reason,
+        run_dir=job.run_dir,
+        checkpoint_dir=info.checkpoint_dir if info else None,
+        attempt=status.attempt,
+        result=result,
+        gpu_hours=round(status.gpu_hours, 6),
+        commit=info.commit if info else None,
+        code_digest=info.code_digest if info else None,
+    )
+
+
+def report(
+    job: JobRef, status: JobStatus, outputs: Outputs, read_secret: Callable[[str], str | None]
+) -> JobResult:
+    """Return the result of a success. Raise JobFailed for anything else."""
+    keys = outputs.info.secret_keys if outputs.info and outputs.result else ()
+    own_result, complaint = _own_result(outputs.result, (read_secret(key) or "" for key in keys))
+    result = job_result(job, replace(status, reason=status.reason or complaint), outputs.info, own_result)
+    if status.state is not State.SUCCEEDED:
+        message = failure_message(result, status.nodes, last_lines(outputs.log_tail, QUOTED_LINES))
+        raise JobFailed(
+            message, result, permanent=bool(status.cancellation and status.cancellation.permanent)
+        )
+    log.info("Job %s succeeded, and used %g GPU-hours.", result["job_id"], result["gpu_hours"])
+    return result
+
+
+def _own_result(data: bytes, secrets: Iterable[str]) -> tuple[object, str]:
+    # Failing the task here would have a retry repeat a training that went well.
+    try:
+        return parse_result(data, secrets), ""
+    except ValueError as error:
+        complaint = f"JOB_RESULT_FILE was left out: {error}"
+        log.warning("%s", complaint)
+        return None, complaint

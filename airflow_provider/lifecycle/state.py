@@ -1,0 +1,32 @@
+"""What a task instance remembers between tries, deferrals and clears. This is a stored format."""
+
+from dataclasses import dataclass
+
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.layout import RunInfo
+from airflow_provider.job.status import JobStatus
+
+
+@dataclass(frozen=True)
+class TaskState:
+    """It is saved before the submit, so whatever dies afterwards, the job can be found."""
+
+    conn_id: str | None
+    job: JobRef
+    info: RunInfo
+    try_number: int
+    # Airflow's max_tries, which a clear raises and a retry does not.
+    generation: int
+    fingerprint: str
+    code_fingerprint: str
+    resumes: int = 0
+    earlier_gpu_hours: float = 0.0
+    ended: JobStatus | None = None
+    # The task failed because of this job, so a retry wants a new one.
+    reported: bool = False
+    # The task gave up on this job. It must go, unless it has succeeded.
+    abandoned: bool = False
+    # This job must be gone before the next is submitted.
+    superseded: bool = False
+    watch_errors: int = 0
+    format: int = 1

@@ -1,0 +1,98 @@
+"""Drive the lifecycle without Airflow: real backends, with the task's state in memory."""
+
+import json
+import secrets
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from airflow_provider.job.arguments import build_spec
+from airflow_provider.job.identity import Owner
+from airflow_provider.job.stored import from_json, to_json
+from airflow_provider.lifecycle.follower import follow_here
+from airflow_provider.lifecycle.lifecycle import Lifecycle
+from airflow_provider.lifecycle.lookout import Lookout
+from airflow_provider.lifecycle.order import Order
+from airflow_provider.lifecycle.state import TaskState
+from airflow_provider.lifecycle.steps import Done, Pause
+from airflow_provider.packaging.snapshot import take_snapshot
+
+POLL_INTERVAL = 0.3
+
+
+def backend_for(connection):
+    """The backend that Airflow would make of a connection, given as its JSON."""
+    from airflow.sdk import Connection
+
+    from airflow_provider.hooks.registry import HOOK_FOR_TYPE
+
+    fields = {**connection, "extra": json.dumps(connection.get("extra", {}))}
+    return HOOK_FOR_TYPE[connection["conn_type"]].backend(Connection(conn_id="test", **fields))
+
+
+@dataclass
+class Task:
+    """One try of a task instance. `lines` collects what the watching said."""
+
+    backend: object
+    variables: dict = field(default_factory=dict)
+    task_id: str = field(default_factory=lambda: f"task{secrets.token_hex(4)}")
+    deployment: str = "test"
+    try_number: int = 1
+    generation: int = 0
+    started_at: float = field(default_factory=time.time)
+    store: dict = field(default_factory=dict)
+    lines: list = field(default_factory=list)
+
+    def retried(self):
+        return replace(self, try_number=self.try_number + 1, started_at=time.time(), lines=[])
+
+    def cleared(self):
+        return replace(self.retried(), generation=self.generation + 1)
+
+    def start(self, command, **arguments):
+        """Take the first step only, as a worker does before it defers."""
+        return Lifecycle(order(command, **arguments), self).advance()
+
+    def run(self, command, **arguments):
+        lifecycle, ending = Lifecycle(order(command, **arguments), self), None
+        while not isinstance(step := lifecycle.advance(ending), Done):
+            ending = time.sleep(step.seconds) if isinstance(step, Pause) else self.follow(step)
+        return step.result
+
+    def follow(self, watch):
+        return follow_here(watch, Lookout(lambda: self.backend), self.lines.append)
+
+    @property
+    def job(self):
+        return self.load_state().job
+
+    @property
+    def status(self):
+        return self.backend.poll([self.job])[self.job]
+
+    @property
+    def job_log(self):
+        return Path(self.job.run_dir, "job.log").read_text(errors="replace")
+
+    def owner(self):
+        return Owner(self.deployment, "dag", "manual__2026-01-01T00:00:00+00:00", self.task_id)
+
+    def load_state(self):
+        return from_json(TaskState, self.store["state"]) if self.store else None
+
+    def save_state(self, state):
+        self.store["state"] = to_json(state)
+
+    def connect(self, conn_id):
+        return self.backend
+
+    def read_secret(self, key):
+        return self.variables.get(key)
+
+    def snapshot(self, code, commits):
+        return take_snapshot(code, base_dir=Path.cwd(), commits=commits, git_login=None)
+
+
+def order(command, code=None, detached=False, **arguments):
+    return Order("test", build_spec({"command": command, **arguments}), code, detached, POLL_INTERVAL)
