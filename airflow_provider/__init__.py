@@ -1,0 +1,54 @@
+"""Run distributed training jobs from Airflow. The names below are the public API."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from airflow_provider.hooks.local import LocalHook
+    from airflow_provider.hooks.slurm import SlurmHook
+    from airflow_provider.job.launchers import Torchrun
+    from airflow_provider.job.result import JobFailed
+    from airflow_provider.job.variables import job_var
+    from airflow_provider.operators.job import JobOperator
+    from airflow_provider.operators.local import LocalJobOperator
+    from airflow_provider.operators.slurm import SlurmJobOperator
+    from airflow_provider.packaging.sources import GitCode, LocalCode
+    from airflow_provider.triggers.local import LocalJobTrigger
+    from airflow_provider.triggers.slurm import SlurmJobTrigger
+
+# Names load on first use: Airflow imports this package while it is still starting up itself.
+_MODULES = {
+    "GitCode": "packaging.sources",
+    "JobFailed": "job.result",
+    "JobOperator": "operators.job",
+    "LocalCode": "packaging.sources",
+    "LocalHook": "hooks.local",
+    "LocalJobOperator": "operators.local",
+    "LocalJobTrigger": "triggers.local",
+    "SlurmHook": "hooks.slurm",
+    "SlurmJobOperator": "operators.slurm",
+    "SlurmJobTrigger": "triggers.slurm",
+    "Torchrun": "job.launchers",
+    "job_var": "job.variables",
+}
+
+__all__ = [
+    "GitCode",
+    "JobFailed",
+    "JobOperator",
+    "LocalCode",
+    "LocalHook",
+    "LocalJobOperator",
+    "LocalJobTrigger",
+    "SlurmHook",
+    "SlurmJobOperator",
+    "SlurmJobTrigger",
+    "Torchrun",
+    "job_var",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -1,0 +1,74 @@
+"""What all hooks share."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from airflow.sdk import BaseHook, Connection
+from airflow.sdk.exceptions import AirflowNotFoundException
+
+from airflow_provider.backends.base import Backend
+from airflow_provider.backends.rundir.backend import DEFAULT_ROOT_DIR, Roots
+from airflow_provider.job.errors import GpuJobsError, InvalidJob
+from airflow_provider.job.values import is_blank, parse_line
+
+
+class JobHook(BaseHook):
+    conn_name_attr = "conn_id"
+    conn_type: ClassVar[str]
+    accepted_conn_types: ClassVar[tuple[str, ...]]
+
+    def __init__(self, conn_id: str | None = None) -> None:
+        super().__init__()
+        self.conn_id = conn_id
+
+    def get_conn(self) -> Backend:
+        """The backend behind the connection. Its methods are not public API."""
+        return self.backend(find_connection(self.conn_id) if self.conn_id else None)
+
+    def test_connection(self) -> tuple[bool, str]:
+        try:
+            return True, self.get_conn().describe()
+        except GpuJobsError as error:
+            return False, str(error)
+
+    @classmethod
+    def backend(cls, connection: Connection | None) -> Backend:
+        raise NotImplementedError
+
+    @classmethod
+    def _extras(cls, connection: Connection) -> Mapping[str, Any]:
+        """Without the fields that the form saved empty."""
+        if connection.conn_type not in cls.accepted_conn_types:
+            raise InvalidJob(
+                f"Connection {connection.conn_id!r} has the type {connection.conn_type!r}, "
+                f"not {cls.conn_type!r}. Use JobOperator, which runs on the backend of its connection."
+            )
+        return {name: value for name, value in connection.extra_dejson.items() if not is_blank(value)}
+
+
+def find_connection(conn_id: str) -> Connection:
+    if not conn_id:
+        raise InvalidJob("conn_id is empty. Name a connection.")
+    try:
+        return BaseHook.get_connection(conn_id)
+    except AirflowNotFoundException:
+        # Airflow says the same when its secrets backend is down, so this deserves a retry.
+        raise GpuJobsError(f"There is no connection {conn_id!r}. Add it, or correct conn_id.") from None
+
+
+def optional_line(extras: Mapping[str, Any], name: str) -> str | None:
+    return parse_line(f"The connection's {name}", extras[name]).strip() if name in extras else None
+
+
+def roots(extras: Mapping[str, Any]) -> Roots:
+    root_dir, checkpoint_root = (_directory(extras, name) for name in ("root_dir", "checkpoint_root"))
+    return Roots(root_dir or DEFAULT_ROOT_DIR, checkpoint_root)
+
+
+def _directory(extras: Mapping[str, Any], name: str) -> str | None:
+    path = optional_line(extras, name)
+    if path and ("$" in path or (path.startswith("~") and path[1:2] not in ("", "/"))):
+        raise InvalidJob(
+            f"The connection's {name} is not expanded. Write the path in full, or start with ~/."
+        )
+    return path

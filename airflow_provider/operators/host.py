@@ -1,0 +1,84 @@
+"""The services that the lifecycle gets from Airflow."""
+
+import time
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+from airflow.sdk import Context, Variable
+from airflow.sdk.execution_time.context import NEVER_EXPIRE
+from airflow.sdk.log import mask_secret
+
+from airflow_provider.backends.base import Backend
+from airflow_provider.hooks.base import find_connection
+from airflow_provider.hooks.registry import connect
+from airflow_provider.job.identity import Owner
+from airflow_provider.job.stored import from_json, to_json
+from airflow_provider.lifecycle.state import TaskState
+from airflow_provider.operators.deployment import deployment_id
+from airflow_provider.packaging.git_login import GitLogin
+from airflow_provider.packaging.snapshot import Snapshot, take_snapshot
+from airflow_provider.packaging.sources import Code
+
+STATE_KEY = "gpujobs"
+
+
+class AirflowHost:
+    def __init__(self, context: Context, required_types: Mapping[str | None, str | None]) -> None:
+        """`required_types` gives, for a connection, the type that the operator insists on."""
+        self._ti = ti = context["ti"]
+        self._store = context["task_state_store"]
+        self._base_dir = Path(context["dag"].fileloc).parent
+        self._required_types = required_types
+        self._backends: dict[str | None, Backend] = {}
+        self.try_number = ti.try_number
+        self.generation = ti.max_tries
+        self.started_at = ti.start_date.timestamp() if ti.start_date else time.time()
+        # A killed task can no longer read its state, so the latest is kept here.
+        self.known_state: TaskState | None = None
+
+    @property
+    def is_last_try(self) -> bool:
+        return self.try_number > self.generation
+
+    @property
+    def task_ids(self) -> tuple[str, str, str, int]:
+        ti = self._ti
+        return ti.dag_id, ti.run_id, ti.task_id, -1 if ti.map_index is None else ti.map_index
+
+    def owner(self) -> Owner:
+        return Owner(deployment_id(), *self.task_ids)
+
+    def load_state(self) -> TaskState | None:
+        if self.known_state is None and (stored := self._store.get(STATE_KEY)):
+            self.known_state = from_json(TaskState, stored)
+        return self.known_state
+
+    def save_state(self, state: TaskState) -> None:
+        if state != self.known_state:
+            self._store.set(STATE_KEY, to_json(state), retention=NEVER_EXPIRE)
+            self.known_state = state
+
+    def connect(self, conn_id: str | None) -> Backend:
+        if conn_id not in self._backends:
+            self._backends[conn_id] = connect(conn_id, self._required_types.get(conn_id))
+        return self._backends[conn_id]
+
+    def read_secret(self, key: str) -> str | None:
+        return read_secret(key)
+
+    def snapshot(self, code: Code, commits: Mapping[str, str]) -> AbstractContextManager[Snapshot]:
+        return take_snapshot(code, base_dir=self._base_dir, commits=commits, git_login=_git_login)
+
+
+def read_secret(key: str) -> str | None:
+    value = Variable.get(key, default=None)
+    if value is None:
+        return None
+    mask_secret(str(value))
+    return str(value)
+
+
+def _git_login(conn_id: str) -> GitLogin:
+    connection = find_connection(conn_id)
+    return GitLogin.from_fields(connection.login, connection.password, connection.extra_dejson)

@@ -1,0 +1,50 @@
+"""How far a trigger has come, kept in XCom so that another triggerer can carry on."""
+
+import logging
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from airflow.sdk.exceptions import AirflowRuntimeError
+from airflow.sdk.execution_time.xcom import XCom
+
+from airflow_provider.job.stored import from_json, to_json
+from airflow_provider.lifecycle.follower import Progress
+from airflow_provider.lifecycle.log_relay import LogPosition
+
+log = logging.getLogger(__name__)
+
+XCOM_KEY = "gpujobs_progress"
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """This is a stored format."""
+
+    job: str
+    progress: Progress = field(default_factory=Progress)
+    first_shown_by: dict[str, LogPosition] = field(default_factory=dict)
+
+    def opened_by(self, triggerer: str) -> "Bookmark":
+        """A triggerer that meets a try again empties its log file, so it must repeat what that held."""
+        if triggerer in self.first_shown_by:
+            position = self.first_shown_by[triggerer]
+            return replace(self, progress=replace(self.progress, position=position, last_news=""))
+        return replace(self, first_shown_by={**self.first_shown_by, triggerer: self.progress.position})
+
+
+def load_bookmark(task_instance: Any, job: str) -> Bookmark:
+    stored = XCom.get_one(key=XCOM_KEY, **_ids(task_instance)) if task_instance else None
+    return from_json(Bookmark, stored) if stored and stored["job"] == job else Bookmark(job)
+
+
+def save_bookmark(task_instance: Any, bookmark: Bookmark) -> None:
+    if not task_instance:
+        return
+    try:
+        XCom.set(XCOM_KEY, to_json(bookmark), **_ids(task_instance))
+    except AirflowRuntimeError as error:
+        log.debug("Could not save the place in the job's log: %s", error)
+
+
+def _ids(task_instance: Any) -> dict[str, Any]:
+    return {name: getattr(task_instance, name) for name in ("dag_id", "run_id", "task_id", "map_index")}

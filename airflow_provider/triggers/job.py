@@ -1,0 +1,118 @@
+"""The trigger that waits for a job, on any backend."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from dataclasses import replace
+from typing import Any, Self
+
+from airflow.sdk.exceptions import AirflowRuntimeError
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_provider.hooks.task_states import task_state
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.status import Cancellation
+from airflow_provider.job.stored import to_json
+from airflow_provider.lifecycle.follower import Follower
+from airflow_provider.lifecycle.lookout import Probe
+from airflow_provider.lifecycle.steps import DEFAULT_POLL_SECONDS, Watch
+from airflow_provider.triggers.bookmark import load_bookmark, save_bookmark
+from airflow_provider.triggers.watcher import watcher_for
+
+KILL_PATIENCE_SECONDS = 3600
+_LINES_BETWEEN_YIELDS = 50
+
+# The event loop holds its tasks only weakly.
+_kills: set[asyncio.Task[None]] = set()
+
+
+class JobTrigger(BaseTrigger):
+    """Fires once the job is gone, and relays its log until then. Times are in seconds.
+
+    The arguments are a stored format: add only optional ones, and never a secret.
+    """
+
+    def __init__(
+        self,
+        conn_id: str | None,
+        job_id: str | None = None,
+        run_dir: str | None = None,
+        poll_interval: float = DEFAULT_POLL_SECONDS,
+        relay_log: bool = True,
+        owns_job: bool = False,
+        queued_at: float | None = None,
+        pending_timeout: float | None = None,
+        stall_timeout: float | None = None,
+    ) -> None:
+        super().__init__()
+        job = JobRef(run_dir, job_id)
+        self._watch = Watch(
+            conn_id, job, poll_interval, relay_log, owns_job, queued_at, pending_timeout, stall_timeout
+        )
+        self._has_fired = False
+
+    @classmethod
+    def for_watch(cls, watch: Watch) -> Self:
+        return cls(**_arguments(watch))
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return f"{type(self).__module__}.{type(self).__name__}", _arguments(self._watch)
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        watch, watcher = self._watch, watcher_for(self._watch.conn_id)
+        triggerer = str(getattr(self, "triggerer_job_id", None))
+        bookmark = await asyncio.to_thread(load_bookmark, self.task_instance, watch.job.name)
+        bookmark = bookmark.opened_by(triggerer)
+        follower = Follower(watch, bookmark.progress)
+        while not follower.ending:
+            sight = await watcher.see(follower.probe, watch.poll_interval)
+            await self._say(follower.see(sight, time.time()))
+            if follower.progress != bookmark.progress:
+                bookmark = replace(bookmark, progress=follower.progress)
+                await asyncio.to_thread(save_bookmark, self.task_instance, bookmark)
+        self._has_fired = True
+        yield TriggerEvent(
+            to_json(replace(follower.ending, erasable_from=bookmark.first_shown_by[triggerer]))
+        )
+
+    async def on_kill(self) -> None:
+        if self._has_fired or not self._watch.owns_job:
+            return
+        # Airflow interrupts on_kill within a second, so the work goes on in a task of its own.
+        kill = asyncio.create_task(self._cancel_unless_moved())
+        _kills.add(kill)
+        kill.add_done_callback(_kills.discard)
+        await asyncio.shield(kill)
+
+    async def _say(self, lines: list[str]) -> None:
+        for count, line in enumerate(lines, 1):
+            self.log.info("%s", line)
+            if count % _LINES_BETWEEN_YIELDS == 0:
+                await asyncio.sleep(0)
+
+    async def _cancel_unless_moved(self) -> None:
+        """Airflow also kills a trigger that it moves to another triggerer. Then the task stays deferred."""
+        if (ti := self.task_instance) is None:
+            return
+        try:
+            state = await asyncio.to_thread(task_state, ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
+        except AirflowRuntimeError as error:
+            self.log.warning("The job is left running, as the task's state is unknown: %s", error)
+            return
+        if state != "deferred":
+            await self._cancel(Cancellation(f"its task was {f'marked {state}' if state else 'cleared'}"))
+
+    async def _cancel(self, cancellation: Cancellation) -> None:
+        watch = self._watch
+        self.log.info("Cancelling job %s: %s.", watch.job.job_id or watch.job.name, cancellation.reason)
+        give_up_at = time.monotonic() + KILL_PATIENCE_SECONDS
+        while time.monotonic() < give_up_at:
+            sight = await watcher_for(watch.conn_id).see(Probe(watch.job, cancellation=cancellation), 1)
+            if not sight.trouble:
+                return
+
+
+def _arguments(watch: Watch) -> dict[str, Any]:
+    arguments: dict[str, Any] = to_json(watch)
+    job = arguments.pop("job")
+    return {**arguments, **job}

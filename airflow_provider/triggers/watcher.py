@@ -1,0 +1,84 @@
+"""One watcher for each connection serves all triggers of a triggerer, with one round of calls."""
+
+import asyncio
+import contextvars
+import time
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from weakref import WeakKeyDictionary
+
+from airflow_provider.hooks.registry import connect
+from airflow_provider.lifecycle.lookout import Lookout, Probe, Sight
+
+_Round = asyncio.Future[Mapping[Probe, Sight]]
+
+
+@dataclass(frozen=True)
+class _Request:
+    probe: Probe
+    poll_interval: float
+
+
+class Watcher:
+    def __init__(self, conn_id: str | None) -> None:
+        self._lookout = Lookout(partial(connect, conn_id))
+        # A thread of its own, so that a dead cluster holds up nobody else.
+        self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix=f"gpujobs-{conn_id}")
+        self._requests: dict[asyncio.Future[_Round], _Request] = {}
+        self._arrival = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+        self._last_round = -float("inf")
+
+    async def see(self, probe: Probe, poll_interval: float) -> Sight:
+        """Wait for the next round. An error in it is raised in every trigger that took part."""
+        turn: asyncio.Future[_Round] = asyncio.get_running_loop().create_future()
+        self._requests[turn] = _Request(probe, poll_interval)
+        self._arrival.set()
+        if self._task is None or self._task.done():
+            # In the caller's context, whatever the watcher logs would land in that one task's log.
+            self._task = asyncio.create_task(self._serve(), context=contextvars.Context())
+        try:
+            return (await turn).result()[probe]
+        finally:
+            self._requests.pop(turn, None)
+
+    async def _serve(self) -> None:
+        while self._requests:
+            interval = min(request.poll_interval for request in self._requests.values())
+            due_in = self._last_round + self._lookout.delay(interval) - time.monotonic()
+            if due_in > 0:
+                await self._sleep(due_in)
+            else:
+                await self._make_round()
+
+    async def _sleep(self, seconds: float) -> None:
+        """A newcomer may want a shorter interval. Newcomers come in crowds, so they are met together."""
+        self._arrival.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._arrival.wait()
+                await asyncio.sleep(0.25)
+
+    async def _make_round(self) -> None:
+        requests = dict(self._requests)
+        probes = {request.probe for request in requests.values()}
+        self._last_round = time.monotonic()
+        result = asyncio.get_running_loop().run_in_executor(self._thread, self._lookout.look, probes)
+        await asyncio.wait([result])
+        for turn in requests:
+            self._requests.pop(turn, None)
+            if not turn.done():
+                turn.set_result(result)
+
+
+_watchers: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str | None, Watcher]] = WeakKeyDictionary()
+
+
+def watcher_for(conn_id: str | None) -> Watcher:
+    watchers = _watchers.setdefault(asyncio.get_running_loop(), {})
+    if conn_id not in watchers:
+        watchers[conn_id] = Watcher(conn_id)
+    return watchers[conn_id]
