@@ -40,10 +40,16 @@ class Lookout:
     def __init__(self, connect: Callable[[], Backend]) -> None:
         self._connect = connect
         self._backend: Backend | None = None
+        self._jobs: set[JobRef] = set()
         self._failures = 0
         self._was_refused = False
 
     def look(self, probes: Collection[Probe]) -> Mapping[Probe, Sight]:
+        jobs = {probe.job for probe in probes}
+        if not jobs <= self._jobs:
+            # The connection may have been edited since it was read, and a new job went where it leads now.
+            self._backend = None
+        self._jobs = jobs
         try:
             self._backend = self._backend or self._connect()
             sights = _round(self._backend, probes)
