@@ -9,22 +9,29 @@ if TYPE_CHECKING:
     from airflow_provider.job.launchers import Torchrun
     from airflow_provider.job.result import JobFailed
     from airflow_provider.job.variables import job_var
+    from airflow_provider.operators.cancel import CancelJobOperator
     from airflow_provider.operators.job import JobOperator
     from airflow_provider.operators.local import LocalJobOperator
+    from airflow_provider.operators.maintenance import CleanRunsOperator, ReapJobsOperator
     from airflow_provider.operators.slurm import SlurmJobOperator
     from airflow_provider.packaging.sources import GitCode, LocalCode
+    from airflow_provider.sensors.job import JobSensor
     from airflow_provider.triggers.local import LocalJobTrigger
     from airflow_provider.triggers.slurm import SlurmJobTrigger
 
 # Names load on first use: Airflow imports this package while it is still starting up itself.
 _MODULES = {
+    "CancelJobOperator": "operators.cancel",
+    "CleanRunsOperator": "operators.maintenance",
     "GitCode": "packaging.sources",
     "JobFailed": "job.result",
     "JobOperator": "operators.job",
+    "JobSensor": "sensors.job",
     "LocalCode": "packaging.sources",
     "LocalHook": "hooks.local",
     "LocalJobOperator": "operators.local",
     "LocalJobTrigger": "triggers.local",
+    "ReapJobsOperator": "operators.maintenance",
     "SlurmHook": "hooks.slurm",
     "SlurmJobOperator": "operators.slurm",
     "SlurmJobTrigger": "triggers.slurm",
@@ -33,13 +40,17 @@ _MODULES = {
 }
 
 __all__ = [
+    "CancelJobOperator",
+    "CleanRunsOperator",
     "GitCode",
     "JobFailed",
     "JobOperator",
+    "JobSensor",
     "LocalCode",
     "LocalHook",
     "LocalJobOperator",
     "LocalJobTrigger",
+    "ReapJobsOperator",
     "SlurmHook",
     "SlurmJobOperator",
     "SlurmJobTrigger",

@@ -44,10 +44,38 @@ class Outputs:
 
 
 @dataclass(frozen=True)
-class Cleaned:
-    runs: Sequence[str]
-    checkpoints: Sequence[str]
-    code_objects: int
+class StoredRun:
+    job: JobRef
+    info: RunInfo | None
+    idle: timedelta
+    is_closed: bool
+    # All that a cancel leaves of a run that was never submitted.
+    is_only_a_fence: bool = False
+
+
+@dataclass(frozen=True)
+class StoredTask:
+    """A task instance, by its latest run. It outlives its run directories, as its checkpoints do."""
+
+    info: RunInfo
+    idle: timedelta
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What all deployments keep under one root directory."""
+
+    runs: Sequence[StoredRun]
+    tasks: Sequence[StoredTask]
+
+
+@dataclass(frozen=True)
+class Removal:
+    runs: Sequence[StoredRun]
+    tasks: Sequence[StoredTask]
+    used_code: Collection[str]
+    older_than: timedelta
+    dry_run: bool
 
 
 class PredecessorOpen(GpuJobsError):
@@ -70,6 +98,9 @@ class Backend(ABC):
     @abstractmethod
     def check(self, spec: JobSpec) -> None:
         """Raise InvalidJob for what this backend cannot run. Makes no call."""
+
+    def check_job(self, job: JobRef) -> None:  # noqa: B027 - a scheduler knows any job by its id
+        """Raise InvalidJob if this backend cannot look such a job up. Makes no call."""
 
     @abstractmethod
     def ship_code(self, snapshot: Snapshot) -> None: ...
@@ -100,9 +131,8 @@ class Backend(ABC):
         """For a job that is gone: remove its secrets, and fetch what it left."""
 
     @abstractmethod
-    def open_runs(self) -> Mapping[JobRef, RunInfo]:
-        """The runs of every deployment that were never closed."""
+    def inventory(self) -> Inventory: ...
 
     @abstractmethod
-    def clean(self, deployment: str, older_than: timedelta, *, checkpoints: bool, dry_run: bool) -> Cleaned:
-        """Remove a deployment's old runs, and the code that no run uses."""
+    def remove(self, removal: Removal) -> int:
+        """Remove runs, the checkpoints of tasks, and old code that is not in use. Count the code's files."""

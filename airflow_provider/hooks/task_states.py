@@ -2,6 +2,11 @@
 
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
+from airflow_provider.job.identity import Owner
+
+# In each of these, a try is at work on the task's job or will come to adopt or replace it.
+_LIVE_STATES = ("running", "deferred", "scheduled", "queued", "up_for_retry", "restarting")
+
 
 def task_state(dag_id: str, run_id: str, task_id: str, map_index: int) -> str | None:
     """`None` for a task that was cleared or deleted. Raises AirflowRuntimeError without an answer."""
@@ -9,3 +14,7 @@ def task_state(dag_id: str, run_id: str, task_id: str, map_index: int) -> str | 
         dag_id, task_ids=[task_id], run_ids=[run_id], map_index=map_index
     )
     return next(iter(states.get(run_id, {}).values()), None)
+
+
+def is_task_live(owner: Owner) -> bool:
+    return task_state(owner.dag_id, owner.run_id, owner.task_id, owner.map_index) in _LIVE_STATES

@@ -103,7 +103,7 @@ def _signal(field: str, value: object) -> str:
     return name
 
 
-def _duration_with_unit(field: str, value: object) -> timedelta:
+def parse_duration_with_unit(field: str, value: object) -> timedelta:
     # Airflow's time-outs count seconds and Slurm's count minutes, so either guess would hurt someone.
     if re.fullmatch(r"[0-9.]+", text := str(value).strip()):
         raise InvalidJob(f"{field}={value!r} needs a unit: write '{text}s' or '{text}m', or a timedelta.")
@@ -133,9 +133,9 @@ READERS: Mapping[str, Callable[[str, object], object]] = {
     "copy_code": parse_bool,
     "max_resumes": partial(parse_count, minimum=0),
     "stop_signal": _signal,
-    "stop_grace": _duration_with_unit,
-    "stall_timeout": _duration_with_unit,
-    "pending_timeout": _duration_with_unit,
+    "stop_grace": parse_duration_with_unit,
+    "stall_timeout": parse_duration_with_unit,
+    "pending_timeout": parse_duration_with_unit,
     "account": _name,
     "partition": _name,
     "qos": _name,

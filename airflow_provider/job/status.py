@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Self
 
 
 class State(StrEnum):
@@ -32,6 +33,12 @@ class Cancellation:
 
     reason: str
     permanent: bool = False
+
+    @classmethod
+    def for_task_in(cls, state: str | None) -> Self:
+        """After a clear, the task may already be in any state of its next try."""
+        was_marked = state in ("failed", "success", "skipped", "upstream_failed", "removed")
+        return cls(f"its task was marked {state}" if was_marked else "its task was cleared or deleted")
 
 
 @dataclass(frozen=True)

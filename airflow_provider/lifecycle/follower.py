@@ -120,7 +120,9 @@ class Follower:
         return None
 
 
-def follow_here(watch: Watch, lookout: Lookout, say: Callable[[str], object]) -> Ending:
+def follow_here(
+    watch: Watch, lookout: Lookout, say: Callable[[str], object], sleep: Callable[[float], None] = time.sleep
+) -> Ending:
     """Follow a job in this thread, for those who do not defer."""
     follower = Follower(watch)
     while True:
@@ -129,7 +131,7 @@ def follow_here(watch: Watch, lookout: Lookout, say: Callable[[str], object]) ->
             say(line)
         if follower.ending:
             return follower.ending
-        time.sleep(lookout.delay(watch.poll_interval))
+        sleep(lookout.delay(watch.poll_interval))
 
 
 def _passed(limit: float | None, since: float | None, now: float) -> timedelta | None:

@@ -14,9 +14,9 @@ from airflow_provider.job.errors import GpuJobsError, Outage, Refused, Throttled
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.result import JobFailed
 from airflow_provider.job.status import Cancellation, JobStatus, State
-from airflow_provider.lifecycle.log_relay import LogPosition, relay_to_end
+from airflow_provider.lifecycle.log_relay import LogPosition
 from airflow_provider.lifecycle.order import Host, Order
-from airflow_provider.lifecycle.outcome import job_result, report
+from airflow_provider.lifecycle.outcome import job_result, report, show_rest_of_log
 from airflow_provider.lifecycle.state import TaskState
 from airflow_provider.lifecycle.steps import Done, Ending, Pause, Step, Watch
 from airflow_provider.lifecycle.submitter import Submitter
@@ -121,8 +121,7 @@ class Lifecycle:
         state = self._save(replace(state, ended=status))
         outputs = replace(backend.close_run(state.job), info=state.info)
         resumes = self._should_resume(state, status)
-        for line in relay_to_end(backend, state.job, _unshown(ending, will_wait_again=resumes)):
-            log.info("%s", line)
+        show_rest_of_log(backend, state.job, _unshown(ending, will_wait_again=resumes))
         status = replace(status, gpu_hours=state.earlier_gpu_hours + status.gpu_hours)
         if resumes:
             count = f"{state.resumes + 1} of {self._order.spec.max_resumes}"

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from airflow_provider.backends.base import Outputs
+from airflow_provider.backends.base import Backend, Outputs
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.layout import RunInfo
 from airflow_provider.job.result import JobFailed, JobResult, failure_message, parse_result
 from airflow_provider.job.status import JobStatus, State
-from airflow_provider.lifecycle.log_relay import last_lines
+from airflow_provider.lifecycle.log_relay import LogPosition, last_lines, relay_to_end
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,24 @@ def job_result(job: JobRef, status: JobStatus, info: RunInfo | None, result: obj
         commit=info.commit if info else None,
         code_digest=info.code_digest if info else None,
     )
+
+
+def collect(
+    backend: Backend,
+    job: JobRef,
+    status: JobStatus,
+    relayed_to: LogPosition,
+    read_secret: Callable[[str], str | None],
+) -> JobResult:
+    """For a job that was only watched."""
+    outputs = backend.close_run(job)
+    show_rest_of_log(backend, job, relayed_to)
+    return report(job, status, outputs, read_secret)
+
+
+def show_rest_of_log(backend: Backend, job: JobRef, position: LogPosition) -> None:
+    for line in relay_to_end(backend, job, position):
+        log.info("%s", line)
 
 
 def report(

@@ -155,20 +155,24 @@ class BaseJobOperator(TemplatedOperator):
     def _run(
         self, context: Context, event: Mapping[str, Any] | None = None, after_watch_error: bool = False
     ) -> JobResult:
+        from airflow_provider.operators.failures import as_airflow_failures
         from airflow_provider.operators.host import AirflowHost
-        from airflow_provider.operators.stint import Stint, Waiting, read_ending
+        from airflow_provider.operators.stint import Stint
+        from airflow_provider.operators.waiting import Waiting, read_ending
 
         self._stint = stint = Stint(AirflowHost(context, {self._conn_id: self.required_conn_type}))
-        try:
-            if after_watch_error:
-                stint.count_watch_error()
-            trigger = self.trigger_path if parse_bool("deferrable", self.deferrable) else None
-            return stint.run(self._order(), Waiting(trigger, self.execution_timeout), read_ending(event))
-        except AirflowTaskTimeout:
-            stint.time_out()
-            raise
-        except GpuJobsError as error:
-            raise stint.fail(error)  # noqa: B904 - it is `error` itself, or has it as its cause
+        with as_airflow_failures():
+            try:
+                if after_watch_error:
+                    stint.count_watch_error()
+                trigger = self.trigger_path if parse_bool("deferrable", self.deferrable) else None
+                return stint.run(self._order(), Waiting(trigger, self.execution_timeout), read_ending(event))
+            except AirflowTaskTimeout:
+                stint.time_out()
+                raise
+            except GpuJobsError as error:
+                stint.fail(error)
+                raise
 
     @property
     def _conn_id(self) -> str | None:

@@ -33,7 +33,7 @@ class AirflowHost:
         self._backends: dict[str | None, Backend] = {}
         self.try_number = ti.try_number
         self.generation = ti.max_tries
-        self.started_at = ti.start_date.timestamp() if ti.start_date else time.time()
+        self.started_at = started_at(context)
         # A killed task can no longer read its state, so the latest is kept here.
         self.known_state: TaskState | None = None
 
@@ -69,6 +69,12 @@ class AirflowHost:
 
     def snapshot(self, code: Code, commits: Mapping[str, str]) -> AbstractContextManager[Snapshot]:
         return take_snapshot(code, base_dir=self._base_dir, commits=commits, git_login=_git_login)
+
+
+def started_at(context: Context) -> float:
+    """When this try began. A deferral does not change it."""
+    start = context["ti"].start_date
+    return start.timestamp() if start else time.time()
 
 
 def read_secret(key: str) -> str | None:

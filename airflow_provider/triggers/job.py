@@ -44,7 +44,7 @@ class JobTrigger(BaseTrigger):
         pending_timeout: float | None = None,
         stall_timeout: float | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         job = JobRef(run_dir, job_id)
         self._watch = Watch(
             conn_id, job, poll_interval, relay_log, owns_job, queued_at, pending_timeout, stall_timeout
@@ -100,7 +100,7 @@ class JobTrigger(BaseTrigger):
             self.log.warning("The job is left running, as the task's state is unknown: %s", error)
             return
         if state != "deferred":
-            await self._cancel(Cancellation(f"its task was {f'marked {state}' if state else 'cleared'}"))
+            await self._cancel(Cancellation.for_task_in(state))
 
     async def _cancel(self, cancellation: Cancellation) -> None:
         watch = self._watch

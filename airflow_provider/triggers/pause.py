@@ -10,7 +10,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 class PauseTrigger(BaseTrigger):
     def __init__(self, until: float) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.until = until
 
     def serialize(self) -> tuple[str, dict[str, Any]]:

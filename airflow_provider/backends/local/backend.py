@@ -43,6 +43,12 @@ class LocalBackend(RunDirBackend):
         if (spec.nodes or 1) * (spec.tasks_per_node or 1) > MAX_TASKS:
             raise InvalidJob(f"nodes times tasks_per_node is above {MAX_TASKS}, the limit on one machine.")
 
+    def check_job(self, job: JobRef) -> None:
+        if not job.run_dir:
+            raise InvalidJob(
+                "A local job is not known by its id. Pass the output of its task, or set conn_id."
+            )
+
     def job_script(self, submission: Submission) -> str:
         spec = submission.spec
         return job_script(
@@ -55,8 +61,6 @@ class LocalBackend(RunDirBackend):
         )
 
     def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
-        if stranger := next((job for job in jobs if not job.run_dir), None):
-            raise InvalidJob(f"A local job is known by its run_dir, and {stranger.name} has none.")
         runs = reading.path_list(str(job.run_dir) for job in jobs)
         # Locks first: once a lock is free, the record is complete.
         locks = self._shell.check(_READ_LOCKS, runs, doing="look at the jobs").split()

@@ -7,19 +7,19 @@ import shlex
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 from enum import IntEnum
 
 from airflow_provider.backends.base import (
     Backend,
-    Cleaned,
+    Inventory,
     LogChunk,
     LogRange,
     Outputs,
     PredecessorOpen,
+    Removal,
     Submission,
 )
-from airflow_provider.backends.rundir import reading
+from airflow_provider.backends.rundir import inventory, reading
 from airflow_provider.backends.rundir.files import archive, run_files
 from airflow_provider.backends.runner.render import render
 from airflow_provider.backends.shell.base import Reply, Shell, shell_path
@@ -27,7 +27,7 @@ from airflow_provider.backends.store.code_store import CodeStore
 from airflow_provider.backends.store.scripts import CHECKOUT_CODE
 from airflow_provider.job.errors import CodeGone, GpuJobsError, Outage, Refused
 from airflow_provider.job.identity import JobRef, Owner
-from airflow_provider.job.layout import RunInfo, RunLayout
+from airflow_provider.job.layout import RunLayout
 from airflow_provider.job.record import cancellation_line
 from airflow_provider.job.result import MAX_RESULT_BYTES
 from airflow_provider.job.status import Cancellation
@@ -128,11 +128,11 @@ class RunDirBackend(Backend):
         result, log_tail, info = map(base64.b64decode, answer.splitlines())
         return Outputs(result, log_tail, reading.parse_info(info))
 
-    def open_runs(self) -> Mapping[JobRef, RunInfo]:
-        raise NotImplementedError
+    def inventory(self) -> Inventory:
+        return inventory.take_inventory(self._shell, self._absolute(self._roots.root_dir))
 
-    def clean(self, deployment: str, older_than: timedelta, *, checkpoints: bool, dry_run: bool) -> Cleaned:
-        raise NotImplementedError
+    def remove(self, removal: Removal) -> int:
+        return inventory.remove(self._shell, self._absolute(self._roots.root_dir), removal)
 
     def _check_root(self) -> str:
         root = shell_path(self._roots.root_dir)

@@ -1,0 +1,99 @@
+"""Reap the jobs that Airflow left without telling us, and remove what is old."""
+
+import logging
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from pathlib import PurePosixPath
+from typing import Any
+
+from airflow_provider.backends.base import Backend, Inventory, Removal, StoredRun, StoredTask
+from airflow_provider.job.identity import Owner
+from airflow_provider.job.layout import RunInfo
+from airflow_provider.job.status import Cancellation
+
+log = logging.getLogger(__name__)
+
+_REAPED = Cancellation("the reaper found that its task was no longer live")
+
+
+@dataclass(frozen=True)
+class Caretaker:
+    backend: Backend
+    deployment: str
+    is_task_live: Callable[[Owner], bool]
+
+    def reap(self, *, dry_run: bool) -> list[dict[str, Any]]:
+        runs = [run for run in self._own(self.backend.inventory().runs) if not run.is_closed]
+        statuses = self.backend.poll([run.job for run in runs]) if runs else {}
+        reaped = []
+        for run in runs:
+            status = statuses[run.job]
+            if not run.info or run.info.detached or self.is_task_live(run.info.owner):
+                continue
+            if status and status.state.is_live:
+                owner = run.info.owner
+                log.info(
+                    "%s job %s of %s.", "Would cancel" if dry_run else "Cancelling", status.job_id, owner
+                )
+                reaped.append({"job_id": status.job_id, "run_dir": run.job.run_dir, **asdict(owner)})
+            if dry_run:
+                continue
+            if status is None or status.state.is_live:
+                self.backend.cancel(run.job, _REAPED)
+            else:
+                self.backend.close_run(run.job)
+        return reaped
+
+    def clean(self, older_than: timedelta, *, checkpoints: bool, dry_run: bool) -> dict[str, int]:
+        inventory = self.backend.inventory()
+        runs = self._old_runs(inventory, older_than)
+        if not checkpoints:
+            stored = (*inventory.runs, *inventory.tasks)
+            holders = _checkpoint_holders(each.info for each in stored)
+            runs = [run for run in runs if run.job.run_dir not in holders]
+        going = {run.job for run in runs}
+        kept = [run for run in inventory.runs if run.job not in going]
+        tasks = self._old_tasks(inventory, kept, older_than) if checkpoints else []
+        for path in (*(run.job.run_dir for run in runs), *(task.info.checkpoint_dir for task in tasks)):
+            log.info("%s %s", "Would remove" if dry_run else "Removing", path)
+        used_code = {run.info.code_digest for run in kept if run.info and run.info.code_digest}
+        objects = self.backend.remove(Removal(runs, tasks, used_code, older_than, dry_run))
+        log.info("%s %d unused files of code.", "Would remove" if dry_run else "Removed", objects)
+        return {"runs": len(runs), "checkpoints": len(tasks), "code_files": objects}
+
+    def _own(self, runs: Sequence[StoredRun]) -> list[StoredRun]:
+        return [run for run in runs if run.info and run.info.owner.deployment == self.deployment]
+
+    def _old_runs(self, inventory: Inventory, older_than: timedelta) -> list[StoredRun]:
+        """A run that nobody closed stays while its job lives, or while its task may still collect it."""
+        candidates = [*self._own(inventory.runs), *(run for run in inventory.runs if run.is_only_a_fence)]
+        old = [run for run in candidates if run.idle > older_than]
+        unclosed = [run.job for run in old if not run.is_closed]
+        statuses = self.backend.poll(unclosed) if unclosed else {}
+        live = {job for job, status in statuses.items() if status and status.state.is_live}
+        return [run for run in old if run.job not in live and not self._is_awaited(run)]
+
+    def _is_awaited(self, run: StoredRun) -> bool:
+        return not run.is_closed and run.info is not None and self.is_task_live(run.info.owner)
+
+    def _old_tasks(
+        self, inventory: Inventory, kept: Sequence[StoredRun], older_than: timedelta
+    ) -> list[StoredTask]:
+        """A checkpoint directory that a user chose, or that a remaining run continues from, stays."""
+        in_use = _checkpoint_holders(run.info for run in kept)
+        return [
+            task
+            for task in inventory.tasks
+            if task.info.owner.deployment == self.deployment
+            and task.idle > older_than
+            and task.info.checkpoint_dir.endswith(f"/{task.info.owner.checkpoint_path}")
+            and task.info.checkpoint_dir not in in_use
+            and not self.is_task_live(task.info.owner)
+        ]
+
+
+def _checkpoint_holders(infos: Iterable[RunInfo | None]) -> set[str]:
+    """Checkpoint directories, and every directory above one."""
+    paths = (PurePosixPath(info.checkpoint_dir) for info in infos if info)
+    return {str(holder) for path in paths for holder in (path, *path.parents)}

@@ -1,0 +1,38 @@
+"""Cancel a job from a DAG."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from airflow.sdk import BaseOperator, Context
+
+from airflow_provider.job.identity import parse_job
+from airflow_provider.job.status import Cancellation
+
+
+class CancelJobOperator(BaseOperator):
+    """Cancels a job. One that has already ended is left as it is, and that is no error.
+
+    :param job: The output of the task that submitted the job, or a Slurm job id.
+    """
+
+    template_fields: Sequence[str] = ("job", "conn_id")
+    ui_color = "#d8ecb8"
+
+    def __init__(self, *, job: Any, conn_id: str | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.job = job
+        self.conn_id = conn_id
+
+    def execute(self, context: Context) -> None:
+        from airflow_provider.hooks.registry import connect
+        from airflow_provider.operators.failures import as_airflow_failures
+
+        with as_airflow_failures():
+            job, backend = parse_job("job", self.job), connect(self.conn_id)
+            backend.check_job(job)
+            status = backend.poll([job])[job]
+            if status and not status.state.is_live:
+                self.log.info("Job %s is not running. Its state is %s.", job.job_id, status.state)
+                return
+            backend.cancel(job, Cancellation(f"the task {self.task_id} cancelled it"))
+            self.log.info("Cancelled job %s.", job.job_id)

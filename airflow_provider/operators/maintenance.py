@@ -1,0 +1,78 @@
+"""Tasks for a maintenance DAG."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from airflow.sdk import BaseOperator, Context
+
+from airflow_provider.job.arguments import parse_duration_with_unit
+from airflow_provider.job.values import parse_bool
+
+
+class ReapJobsOperator(BaseOperator):
+    """Cancels this deployment's jobs whose task is no longer live. It never touches a detached job.
+
+    Returns a dict for each job that it cancelled or, in a dry run, would cancel.
+    """
+
+    template_fields: Sequence[str] = ("conn_id", "dry_run_only")
+
+    def __init__(self, *, conn_id: str | None = None, dry_run: bool | str = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.conn_id = conn_id
+        # BaseOperator has a method named dry_run.
+        self.dry_run_only = dry_run
+
+    def execute(self, context: Context) -> list[dict[str, Any]]:
+        from airflow_provider.hooks.registry import connect
+        from airflow_provider.hooks.task_states import is_task_live
+        from airflow_provider.lifecycle.maintenance import Caretaker
+        from airflow_provider.operators.deployment import deployment_id
+        from airflow_provider.operators.failures import as_airflow_failures
+
+        with as_airflow_failures():
+            caretaker = Caretaker(connect(self.conn_id), deployment_id(), is_task_live)
+            return caretaker.reap(dry_run=parse_bool("dry_run", self.dry_run_only))
+
+
+class CleanRunsOperator(BaseOperator):
+    """Removes this deployment's run directories that ended `older_than` ago, and code that no run uses.
+
+    :param checkpoints: Also remove the default checkpoint directories of task instances that old.
+    """
+
+    template_fields: Sequence[str] = ("conn_id", "older_than", "checkpoints", "dry_run_only")
+
+    def __init__(
+        self,
+        *,
+        conn_id: str | None = None,
+        older_than: timedelta | str = "30d",
+        checkpoints: bool | str = False,
+        dry_run: bool | str = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.conn_id = conn_id
+        self.older_than = older_than
+        self.checkpoints = checkpoints
+        self.dry_run_only = dry_run
+        if isinstance(older_than, timedelta | int | float) or (
+            isinstance(older_than, str) and "{" not in older_than
+        ):
+            parse_duration_with_unit("older_than", older_than)
+
+    def execute(self, context: Context) -> dict[str, int]:
+        from airflow_provider.hooks.registry import connect
+        from airflow_provider.hooks.task_states import is_task_live
+        from airflow_provider.lifecycle.maintenance import Caretaker
+        from airflow_provider.operators.deployment import deployment_id
+        from airflow_provider.operators.failures import as_airflow_failures
+
+        with as_airflow_failures():
+            return Caretaker(connect(self.conn_id), deployment_id(), is_task_live).clean(
+                parse_duration_with_unit("older_than", self.older_than),
+                checkpoints=parse_bool("checkpoints", self.checkpoints),
+                dry_run=parse_bool("dry_run", self.dry_run_only),
+            )

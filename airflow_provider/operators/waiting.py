@@ -1,0 +1,68 @@
+"""Wait for a step of the lifecycle: deferred, or here on the worker."""
+
+import logging
+import pkgutil
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
+from airflow.triggers.base import BaseTrigger
+
+from airflow_provider.hooks.registry import connect
+from airflow_provider.job.stored import from_json
+from airflow_provider.lifecycle.follower import follow_here
+from airflow_provider.lifecycle.lookout import Lookout
+from airflow_provider.lifecycle.steps import Ending, Pause, Watch
+from airflow_provider.triggers.job import JobTrigger
+from airflow_provider.triggers.pause import PauseTrigger
+
+log = logging.getLogger(__name__)
+
+JOB_TRIGGER = f"{JobTrigger.__module__}.{JobTrigger.__name__}"
+
+
+@dataclass(frozen=True)
+class Waiting:
+    """With no trigger, the task waits on its worker. `timeout` counts from the start of the try."""
+
+    trigger_path: str | None
+    timeout: timedelta | None = None
+
+    def wait(self, step: Watch | Pause, started_at: float) -> Ending | None:
+        time_left = self._time_left(started_at)
+        if self.trigger_path:
+            trigger = _trigger(self.trigger_path, step)
+            raise TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=time_left)
+        sleep = partial(self._sleep, started_at)
+        if isinstance(step, Pause):
+            sleep(step.seconds)
+            return None
+        return follow_here(step, Lookout(partial(connect, step.conn_id)), partial(log.info, "%s"), sleep)
+
+    def _time_left(self, started_at: float) -> timedelta | None:
+        if self.timeout is None:
+            return None
+        time_left = self.timeout - timedelta(seconds=time.time() - started_at)
+        if time_left <= timedelta(0):
+            raise AirflowTaskTimeout(f"The task has passed its time-out of {self.timeout}.")
+        return time_left
+
+    def _sleep(self, started_at: float, seconds: float) -> None:
+        time_left = self._time_left(started_at)
+        time.sleep(min(seconds, time_left.total_seconds()) if time_left else seconds)
+
+
+def read_ending(event: Mapping[str, Any] | None) -> Ending | None:
+    """A pause ends with an empty event."""
+    return from_json(Ending, event) if event else None
+
+
+def _trigger(path: str, step: Watch | Pause) -> BaseTrigger:
+    if isinstance(step, Pause):
+        return PauseTrigger(time.time() + step.seconds)
+    trigger_class: type[JobTrigger] = pkgutil.resolve_name(path)
+    return trigger_class.for_watch(step)

@@ -1,0 +1,1 @@
+"""Wait for a job that another task, or a person, submitted."""

@@ -1,0 +1,80 @@
+"""Wait for a job that was submitted with `wait_for_completion=False`, or outside Airflow."""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from airflow.sdk import BaseSensorOperator, Context
+from airflow.sdk.exceptions import (
+    AirflowFailException,
+    AirflowSensorTimeout,
+    AirflowSkipException,
+    AirflowTaskTimeout,
+)
+
+from airflow_provider.job.errors import GpuJobsError, Outage
+from airflow_provider.job.identity import parse_job
+from airflow_provider.job.result import JobFailed, JobResult
+from airflow_provider.job.values import parse_bool, parse_poll_interval
+
+
+class JobSensor(BaseSensorOperator):
+    """Succeeds with the job's result, and fails as the job does. It never cancels the job.
+
+    :param job: The output of the task that submitted the job, or a Slurm job id.
+    """
+
+    template_fields: Sequence[str] = ("job", "conn_id", "deferrable", "poll_interval")
+    ui_color = "#d8ecb8"
+
+    def __init__(
+        self,
+        *,
+        job: Any,
+        conn_id: str | None = None,
+        deferrable: bool | str = True,
+        poll_interval: timedelta | str | float = 10,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.job = job
+        self.conn_id = conn_id
+        self.deferrable = deferrable
+        self.poll_interval = poll_interval
+
+    def execute(self, context: Context) -> JobResult:
+        return self.execute_complete(context)
+
+    def execute_complete(self, context: Context, event: Mapping[str, Any] | None = None) -> JobResult:
+        try:
+            return self._wait_for_result(context, event)
+        except (GpuJobsError, AirflowTaskTimeout) as error:
+            if self.soft_fail or self.never_fail:
+                raise AirflowSkipException(str(error)) from error
+            if isinstance(error, AirflowTaskTimeout):
+                raise AirflowSensorTimeout(str(error)) from error
+            # Another look at a job that failed would show the same.
+            if error.permanent or isinstance(error, JobFailed):
+                raise AirflowFailException(str(error)) from error
+            raise
+
+    def _wait_for_result(self, context: Context, event: Mapping[str, Any] | None) -> JobResult:
+        from airflow_provider.hooks.registry import connect
+        from airflow_provider.lifecycle.outcome import collect
+        from airflow_provider.lifecycle.steps import Watch
+        from airflow_provider.operators.host import read_secret, started_at
+        from airflow_provider.operators.waiting import JOB_TRIGGER, Waiting, read_ending
+
+        job, backend = parse_job("job", self.job), connect(self.conn_id)
+        backend.check_job(job)
+        watch = Watch(self.conn_id, job, parse_poll_interval("poll_interval", self.poll_interval))
+        timeout = min(timedelta(seconds=self.timeout), self.execution_timeout or timedelta.max)
+        waiting = Waiting(JOB_TRIGGER if parse_bool("deferrable", self.deferrable) else None, timeout)
+        ending = read_ending(event)
+        while True:
+            try:
+                if ending and ending.status:
+                    return collect(backend, job, ending.status, ending.relayed_to, read_secret)
+            except Outage as error:
+                self.log.warning("The job has ended. Waiting to fetch its result. %s", error)
+            ending = waiting.wait(watch, started_at(context))
