@@ -55,9 +55,14 @@ class DagRun:
         return state
 
     def wait_for_log(self, task, text, *, map_index=-1, timeout=120):
-        self._wait(
-            lambda: text in self.log(task, map_index=map_index), timeout, f"{task} never logged {text!r}"
-        )
+        def logged():
+            run_is_over = self.state() in FINISHED
+            is_logged = text in self.log(task, map_index=map_index)
+            if run_is_over and not is_logged and self.state(task, map_index) in FINISHED:
+                raise AssertionError(f"{task} ended and never logged {text!r}\n{self.report()}")
+            return is_logged
+
+        self._wait(logged, timeout, f"{task} never logged {text!r}")
 
     def xcom(self, task, key="return_value", map_index=-1):
         path = f"{self._path}/taskInstances/{task}/xcomEntries/{quote(key)}"
@@ -153,4 +158,6 @@ def _readable(line):
         return line
     frames = [frame for error in record.get("error_detail") or [] for frame in error["frames"][-8:]]
     places = ["  {filename}:{lineno} in {name}".format(**frame) for frame in frames]
-    return "\n".join([f"{record.get('timestamp', '')[11:23]} {_message(record)}", *places])
+    is_script = record["event"].startswith(("job.sh:", "command.sh:"))
+    message = "(a script)" if is_script else _message(record)
+    return "\n".join([f"{record.get('timestamp', '')[11:23]} {message}", *places])

@@ -1,0 +1,86 @@
+"""One job task in a real Airflow, and the witnesses of what became of it."""
+
+import secrets
+from dataclasses import dataclass
+from pathlib import Path
+
+from harness.waiting import wait_until
+
+DAG = """
+from datetime import timedelta
+from airflow.sdk import DAG
+from airflow_provider import *
+{preamble}
+with DAG(DAG_ID, default_args={{"retry_delay": timedelta(seconds=1)}}):
+    {operator}(task_id={task!r}, conn_id={task!r}, poll_interval=1, {arguments})
+"""
+# It notes each start, and runs until the test lets it go.
+GATED = """
+echo "$JOB_ATTEMPT" >> "$JOB_CHECKPOINT_DIR/starts"
+echo "attempt $JOB_ATTEMPT is up"
+until [[ -e $JOB_CHECKPOINT_DIR/go ]]; do sleep 0.2; done
+echo "{\\"attempt\\": $JOB_ATTEMPT}" > "$JOB_RESULT_FILE"
+echo "attempt $JOB_ATTEMPT is through"
+exit "$(<"$JOB_CHECKPOINT_DIR/go")"
+"""
+
+
+@dataclass
+class JobTask:
+    run: object
+    name: str
+    root_dir: Path
+
+    @classmethod
+    def trigger(cls, airflow, connection, *, operator="JobOperator", preamble="", command=GATED, **arguments):
+        """An argument that is a `Source` stands in the DAG as Python, any other as its repr."""
+        name = f"job{secrets.token_hex(4)}"
+        airflow.add_connection(name, connection)
+        words = ", ".join(f"{key}={value!r}" for key, value in {"command": command, **arguments}.items())
+        dag_id = airflow.add_dag(DAG.format(operator=operator, task=name, preamble=preamble, arguments=words))
+        return cls(airflow.trigger(dag_id), name, Path(connection["extra"]["root_dir"]))
+
+    @property
+    def checkpoint_dir(self):
+        [directory] = wait_until(
+            lambda: list(self.root_dir.glob("checkpoints/*/*/*")), 120, explain=self.run.report
+        )
+        return directory
+
+    @property
+    def starts(self):
+        files = self.root_dir.glob("checkpoints/*/*/*/starts")
+        return [int(line) for path in files for line in path.read_text().split()]
+
+    @property
+    def result(self):
+        return self.run.xcom(self.name)
+
+    def log(self, try_number=None):
+        return self.run.log(self.name, try_number)
+
+    def wait_for(self, *states, **options):
+        return self.run.wait_for(self.name, *states, **options)
+
+    def wait_until_up(self, attempt=1):
+        """Until the job runs and whoever watches it has seen that."""
+        self.run.wait_for_log(self.name, f"attempt {attempt} is up")
+
+    def let_go(self, exit_code=0):
+        ready = self.checkpoint_dir / "ready"
+        ready.write_text(str(exit_code))
+        ready.rename(self.checkpoint_dir / "go")
+
+    def slurm_states(self, cluster, expected):
+        """What Slurm's accounting holds for this task, once it is as expected or has had its time."""
+
+        def states():
+            return [job.state for job in cluster.jobs(self.name)]
+
+        wait_until(lambda: states() == expected, 60, explain=lambda: f"{states()}\n{self.run.report()}")
+        return states()
+
+
+class Source(str):
+    def __repr__(self):
+        return str(self)
