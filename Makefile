@@ -2,15 +2,24 @@ PYTHON ?= python3
 # End-to-end tests mostly wait, so more workers than cores pays.
 WORKERS ?= 4
 PYTEST_ARGS ?=
+DEMO_ARGS ?=
+BENCH_ARGS ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
+DEMO_ENV := $(VENV)/.demo-installed
 TEST_ENV := $(VENV)/.test-installed
 
-.PHONY: test lint venv system-packages
+.PHONY: test demo bench lint venv system-packages
 
 test: lint system-packages
 	$(BIN)/pytest -n $(WORKERS) $(PYTEST_ARGS)
+
+demo: $(DEMO_ENV)
+	@$(BIN)/python dags_examples/run_demo.py $(DEMO_ARGS)
+
+bench: $(TEST_ENV) system-packages
+	PYTHONPATH=tests $(BIN)/python benchmarks/warm_submit.py $(BENCH_ARGS)
 
 lint: $(TEST_ENV)
 	$(BIN)/ruff check .
@@ -26,6 +35,11 @@ system-packages:
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
+$(DEMO_ENV): pyproject.toml | $(BIN)/python
+	@echo "Installing Airflow and PyTorch into $(VENV). The first time takes a few minutes."
+	$(BIN)/python -m pip install --quiet -e '.[demo]'
+	@touch $@
+
 $(TEST_ENV): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[test,demo]'
-	touch $@
+	touch $@ $(DEMO_ENV)

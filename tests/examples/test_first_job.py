@@ -1,0 +1,128 @@
+"""The first DAG under a real scheduler and triggerer: on Slurm, then locally, from a checkout and a wheel."""
+
+import os
+import re
+import secrets
+import shutil
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from harness.airflow import AirflowDeployment
+from harness.machine import run
+
+# Keeps the job alive until the test has looked at it.
+WAIT_FOR_THE_TEST = """
+import time
+
+while not Path(os.environ["JOB_RUN_DIR"], "go").exists():
+    time.sleep(0.1)
+"""
+WHERE_IS_THE_PROVIDER = """
+from airflow.sdk import DAG, task
+
+with DAG(DAG_ID):
+    @task
+    def locate():
+        import airflow_provider
+        return airflow_provider.__file__
+    locate()
+"""
+
+
+def git(repository, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    return run("git", *identity, *arguments, cwd=repository).stdout.strip()
+
+
+@pytest.fixture
+def repository(checkout, tmp_path):
+    path = shutil.copytree(checkout / "dags_examples/trainer", tmp_path / "trainer")
+    with (path / "train.py").open("a") as file:
+        file.write(WAIT_FOR_THE_TEST)
+    git(path, "init")
+    git(path, "add", ".")
+    git(path, "commit", "--message=Add the trainer")
+    return path
+
+
+def install_wheel(checkout, directory):
+    """A virtual environment that has this one's packages, and the provider only from its wheel."""
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", directory, checkout, env=os.environ)
+    [wheel] = directory.glob("*.whl")
+    venv = directory / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    packages = Path(sysconfig.get_path("purelib"))
+    for entry in packages.iterdir():
+        if "airflow_provider_gpu_jobs" not in entry.name:
+            (venv / packages.relative_to(sys.prefix) / entry.name).symlink_to(entry)
+    (venv / "bin/torchrun").symlink_to(Path(sys.prefix, "bin/torchrun"))
+    run(venv / "bin/python", "-m", "pip", "install", "--no-index", wheel)
+    return venv
+
+
+@pytest.fixture(params=["checkout", "wheel"])
+def deployment(request, checkout, tmp_path):
+    if request.param == "checkout":
+        yield request.getfixturevalue("airflow")
+        return
+    venv = install_wheel(checkout, tmp_path)
+    with AirflowDeployment(python=venv / "bin/python") as airflow:
+        probe = airflow.trigger(airflow.add_dag(WHERE_IS_THE_PROVIDER))
+        probe.wait("success")
+        assert Path(probe.xcom("locate")).resolve().is_relative_to(venv.resolve())
+        yield airflow
+
+
+def add_first_job(airflow, checkout, repository, name):
+    """The example with its code in git, and with an id, a connection and a pool of its own."""
+    source = (checkout / "dags_examples/first_job.py").read_text()
+    for old, new in {
+        "@dag(": f"@dag(dag_id=DAG_ID, default_args={{'pool': {name!r}}}, ",
+        'conn_id="training"': f"conn_id={name!r}",
+        'LocalCode("trainer")': f"GitCode({str(repository)!r})",
+        "LocalCode,": "GitCode,",
+    }.items():
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    return airflow.add_dag(source)
+
+
+def train(airflow, dag_id, pool, root_dir):
+    """Run the DAG, check what holds on every backend, and return the job's result."""
+    dag_run = airflow.trigger(dag_id, conf={"epochs": 3})
+    dag_run.wait_for_log("train", "epoch 3/3")
+    assert dag_run.state("train") == "deferred"
+    slots = airflow.pool(pool)
+    assert (slots["occupied_slots"], slots["deferred_slots"]) == (0, 1)
+    [run_dir] = Path(root_dir, "runs").iterdir()
+    (run_dir / "go").touch()
+    dag_run.wait("success")
+
+    first, second, last = map(float, re.findall(r"epoch \d/3  loss (\S+)", dag_run.log("train")))
+    assert first > second > last
+    job = dag_run.xcom("train")
+    assert job["result"] == {"loss": pytest.approx(last, abs=1e-4), "processes": 2}
+    assert f"a loss of {last:.4f}" in dag_run.xcom("report")
+    assert Path(job["checkpoint_dir"], "model.pt").is_file()
+    return job
+
+
+def test_one_dag_trains_on_slurm_and_locally(cluster, deployment, checkout, repository, tmp_path):
+    name = deployment.add_pool(f"first_job_{secrets.token_hex(4)}")
+    dag_id = add_first_job(deployment, checkout, repository, name)
+
+    connection = cluster.connection()
+    deployment.add_connection(name, connection)
+    on_slurm = train(deployment, dag_id, name, connection["extra"]["root_dir"])
+    assert on_slurm["commit"] == git(repository, "rev-parse", "HEAD")
+    assert Path(on_slurm["run_dir"]).owner() == cluster.user
+    assert re.search(r"\bNumNodes=2\b", cluster.run("scontrol", "show", "job", on_slurm["job_id"]))
+
+    root_dir = str(tmp_path / "local")
+    deployment.add_connection(name, {"conn_type": "gpujobs_local", "extra": {"root_dir": root_dir}})
+    locally = train(deployment, dag_id, name, root_dir)
+    assert locally["code_digest"] == on_slurm["code_digest"]
+    assert locally["result"]["loss"] == pytest.approx(on_slurm["result"]["loss"])

@@ -1,0 +1,112 @@
+"""The README and the manual agree with the code."""
+
+import dataclasses
+import inspect
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+import airflow_provider
+from airflow_provider.backends.shell.ssh_settings import SshSettings
+from airflow_provider.backends.slurm.settings import SlurmSettings
+from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.flags import parse_flags
+from airflow_provider.job.result import JobResult
+from airflow_provider.job.variables import JOB_VARIABLES
+from airflow_provider.packaging.sources import check_code
+from airflow_provider.provider_info import get_provider_info
+from harness.host import backend_for
+
+CHECKOUT = Path(__file__).parents[2]
+PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
+OPERATORS = (CHECKOUT / "docs/operators.md").read_text()
+
+
+def examples(pattern):
+    found = [
+        pytest.param(text, id=f"{page.name}-{number}")
+        for page in PAGES
+        for number, text in enumerate(re.findall(pattern, page.read_text(), re.DOTALL), 1)
+    ]
+    assert found, pattern
+    return found
+
+
+def row_names(heading):
+    """What the first column of the tables names, in one section of docs/operators.md."""
+    section = OPERATORS.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    first_cells = re.findall(r"^\|([^|]+)\|", section, re.MULTILINE)
+    return set(re.findall(r"`(\w+)`", " ".join(first_cells)))
+
+
+def field_names(*classes):
+    return {field.name for each in classes for field in dataclasses.fields(each)}
+
+
+def extras_of_forms():
+    return {name for form in get_provider_info()["connection-types"] for name in form["conn-fields"]}
+
+
+@pytest.mark.parametrize("source", examples(r"```python\n(.*?)```"))
+def test_a_python_example_constructs(source):
+    from airflow.sdk import DAG
+
+    names = {name: getattr(airflow_provider, name) for name in airflow_provider.__all__}
+    with DAG("example"):
+        exec(source, names)
+    if "code" in names:
+        check_code(names["code"])
+
+
+@pytest.mark.parametrize("text", examples(r"""(?:```json\n|--conn-json ')(\{\s*"conn_type".*?)(?:```|')"""))
+def test_a_connection_example_makes_a_backend(text):
+    connection = json.loads(text)
+    backend_for(connection)
+    assert connection.get("extra", {}).keys() <= extras_of_forms()
+
+
+def test_the_readme_shows_the_dag_that_the_demo_runs():
+    assert (CHECKOUT / "dags_examples/first_job.py").read_text() in (CHECKOUT / "README.md").read_text()
+
+
+def test_the_tables_hold_exactly_the_operators_arguments():
+    arguments = {
+        parameter.name
+        for name in ("JobOperator", "LocalJobOperator", "SlurmJobOperator")
+        for each in getattr(airflow_provider, name).__mro__
+        if each.__module__.startswith("airflow_provider.") and "__init__" in vars(each)
+        for parameter in inspect.signature(each.__init__).parameters.values()
+        if parameter.kind is parameter.KEYWORD_ONLY
+    }
+    assert row_names("Arguments") == arguments
+
+
+def test_the_tables_hold_exactly_the_launchers_fields_the_variables_and_the_result():
+    assert row_names("Torchrun") == field_names(airflow_provider.Torchrun)
+    assert row_names("Inside a job") == set(JOB_VARIABLES)
+    assert row_names("The result") == set(JobResult.__annotations__)
+
+
+@pytest.mark.parametrize("command", ["sbatch", "srun"])
+def test_the_flags_called_reserved_are_refused(command):
+    both, own = re.findall(rf"^\| (?:Both|{command}) \|(.*)", OPERATORS, re.MULTILINE)
+    for flag in re.findall(r"`(.+?)`", both + own):
+        with pytest.raises(InvalidJob, match=f"cannot set --{flag}"):
+            parse_flags(command, {flag: True})
+
+
+def test_every_extra_of_a_connection_is_described():
+    settings = field_names(SshSettings, SlurmSettings) - {"host", "port", "user", "password"}
+    described = re.findall(r"`(\w+)`", (CHECKOUT / "docs/connections.md").read_text())
+    assert settings | extras_of_forms() <= set(described)
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!\w+://)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert anchor in ["", *anchors], f"{page.name} links to {path}#{anchor}"
