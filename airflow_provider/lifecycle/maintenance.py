@@ -49,8 +49,8 @@ class Caretaker:
         inventory = self.backend.inventory()
         runs = self._old_runs(inventory, older_than)
         if not checkpoints:
-            stored = (*inventory.runs, *inventory.tasks)
-            holders = _checkpoint_holders(each.info for each in stored)
+            infos = [*(run.info for run in inventory.runs), *(task.info for task in inventory.tasks)]
+            holders = _checkpoint_holders(infos)
             runs = [run for run in runs if run.job.run_dir not in holders]
         going = {run.job for run in runs}
         kept = [run for run in inventory.runs if run.job not in going]
