@@ -16,18 +16,21 @@ from airflow_provider.job.values import (
     parse_bool,
     parse_count,
     parse_duration,
-    parse_line,
     parse_mapping,
     parse_size,
     parse_text,
 )
-from airflow_provider.job.variables import JOB_VARIABLES, VARIABLE_NAME, disarmed, without_markers
+from airflow_provider.job.variables import JOB_VARIABLES, VARIABLE_NAME, parse_plain_line, without_markers
 
 # Linux refuses to start a process with a longer argument or variable.
 MAX_WORD_BYTES = 128 * 1024 - 1
 STOP_SIGNALS = ("TERM", "INT", "HUP", "QUIT", "USR1", "USR2")
 _SIGNAL_NUMBERS = {"1": "HUP", "2": "INT", "3": "QUIT", "10": "USR1", "12": "USR2", "15": "TERM"}
-_READ_ONLY_IN_BASH = ("BASHOPTS", "BASH_VERSINFO", "EUID", "PPID", "SHELLOPTS", "UID")
+# Bash refuses a value for these, replaces it, or evaluates it as arithmetic.
+_KEPT_BY_BASH = re.compile(
+    r"_|BASH(OPTS|PID)|BASH_(LINENO|SOURCE|VERSINFO)|DIRSTACK|E?UID|EPOCH(REALTIME|SECONDS)|FUNCNAME"
+    r"|GROUPS|HISTCMD|LINENO|OPTIND|PIPESTATUS|PPID|S?RANDOM|SECONDS|SHELLOPTS|SHLVL"
+)
 
 
 def build_spec(arguments: Mapping[str, object]) -> JobSpec:
@@ -44,11 +47,7 @@ def read_arguments(arguments: Mapping[str, object]) -> dict[str, Any]:
 
 def parse_word(field: str, value: object) -> str:
     text = parse_text(field, value)
-    try:
-        size = len(text.encode(errors="surrogateescape"))
-    except UnicodeEncodeError as error:
-        raise InvalidJob(f"{field} is not valid text: {error.reason}.") from None
-    if size + len(field) > MAX_WORD_BYTES:
+    if len(text.encode(errors="surrogateescape")) + len(field) > MAX_WORD_BYTES:
         raise InvalidJob(f"{field} is longer than the 128 KB that Linux allows. Put it in a file.")
     return text
 
@@ -57,7 +56,7 @@ def _command(field: str, value: object) -> str | tuple[str, ...]:
     if isinstance(value, list | tuple) and value and value[0] != "":
         return tuple(parse_word(f"{field}[{index}]", word) for index, word in enumerate(value))
     if isinstance(value, str) and value.strip():
-        return disarmed(_shell_lines(field, value))
+        return _shell_lines(field, value)
     raise InvalidJob(f"{field} must be shell text or a list of words, and not empty. It is {value!r}.")
 
 
@@ -78,11 +77,25 @@ def _launcher(field: str, value: object) -> Launcher:
     return value
 
 
-def _variables(field: str, value: object) -> Mapping[str, str]:
+def _env(field: str, value: object) -> Mapping[str, str]:
+    """None, which native rendering makes of an empty form field, leaves a variable unset."""
+    named = {_variable_name(field, name): text for name, text in parse_mapping(field, value).items()}
+    return {name: parse_word(f"{field}[{name!r}]", text) for name, text in named.items() if text is not None}
+
+
+def _secrets(field: str, value: object) -> Mapping[str, str]:
     return {
-        _variable_name(field, name): parse_word(f"{field}[{name!r}]", text)
-        for name, text in parse_mapping(field, value).items()
+        _variable_name(field, name): _secret_key(f"{field}[{name!r}]", key)
+        for name, key in parse_mapping(field, value).items()
     }
+
+
+def _secret_key(field: str, value: object) -> str:
+    key = without_markers(field, parse_text(field, value)).strip()
+    if not key or "\n" in key:
+        # It is not quoted: someone may have put the secret itself there.
+        raise InvalidJob(f"{field} must be the key of an Airflow Variable, on one line.")
+    return key
 
 
 def _variable_name(field: str, name: object) -> str:
@@ -90,8 +103,9 @@ def _variable_name(field: str, name: object) -> str:
         raise InvalidJob(
             f"{field} has the name {name!r}. Use letters, digits and underscores, and no digit first."
         )
-    if name in JOB_VARIABLES or name in _READ_ONLY_IN_BASH:
-        raise InvalidJob(f"{field} cannot set {name}, which the job sets itself. Use another name.")
+    if name in JOB_VARIABLES or _KEPT_BY_BASH.fullmatch(name):
+        setter = "the job" if name in JOB_VARIABLES else "bash"
+        raise InvalidJob(f"{field} cannot set {name}, which {setter} sets itself. Use another name.")
     return name
 
 
@@ -110,9 +124,22 @@ def parse_duration_with_unit(field: str, value: object) -> timedelta:
     return parse_duration(field, value)
 
 
-def _name(field: str, value: object) -> str:
+def _trimmed_line(field: str, value: object) -> str:
+    """A form or a file leaves spaces and a line end around a name."""
+    return parse_plain_line(field, parse_text(field, value).strip())
+
+
+def _names(field: str, value: object) -> str | None:
     items = value if isinstance(value, list | tuple) else [value]
-    return ",".join(parse_line(field, item).strip() for item in items)
+    names = [name.strip() for item in items for name in _trimmed_line(field, item).split(",")]
+    return ",".join(filter(None, names)) or None
+
+
+def _directory(field: str, value: object) -> str:
+    path = _trimmed_line(field, value)
+    if re.search(r"(^|/)\$[A-Za-z_{]|^~[^/]", path):
+        raise InvalidJob(f"{field} is not expanded. Write {path!r} in full, or start with ~/.")
+    return path
 
 
 READERS: Mapping[str, Callable[[str, object], object]] = {
@@ -124,22 +151,22 @@ READERS: Mapping[str, Callable[[str, object], object]] = {
     "cpus_per_task": parse_count,
     "memory": parse_size,
     "time_limit": parse_duration,
-    "env": _variables,
-    "secrets": _variables,
+    "env": _env,
+    "secrets": _secrets,
     "configs": parse_configs,
     "setup": _setup,
     "host_setup": _setup,
-    "checkpoint_dir": parse_line,
+    "checkpoint_dir": _directory,
     "copy_code": parse_bool,
     "max_resumes": partial(parse_count, minimum=0),
     "stop_signal": _signal,
     "stop_grace": parse_duration_with_unit,
     "stall_timeout": parse_duration_with_unit,
     "pending_timeout": parse_duration_with_unit,
-    "account": _name,
-    "partition": _name,
-    "qos": _name,
-    "job_name_prefix": parse_line,
+    "account": _names,
+    "partition": _names,
+    "qos": _names,
+    "job_name_prefix": _trimmed_line,
     "sbatch": parse_flags,
     "srun": parse_flags,
 }

@@ -1,10 +1,13 @@
 """Free-form `sbatch` and `srun` flags."""
 
+import math
 import re
 from collections.abc import Mapping
+from datetime import timedelta
 
 from airflow_provider.job.errors import InvalidJob
-from airflow_provider.job.values import parse_line, parse_mapping
+from airflow_provider.job.values import is_blank, parse_mapping
+from airflow_provider.job.variables import parse_plain_line
 
 # True is a bare flag. False switches off one that we or the connection would pass.
 Flags = Mapping[str, str | bool]
@@ -30,6 +33,31 @@ _RESERVED = {
     },
     "srun": {**_RESERVED_BY_BOTH, "pty": _KEPT_LOG, "multi-prog": "use command"},
 }
+# We read or set these, so we must recognise them. Slurm would also take any unique start of a name.
+_SPELLED_IN_FULL = (
+    "account",
+    "cpus-per-task",
+    "export",
+    "gpus",
+    "gpus-per-node",
+    "gpus-per-task",
+    "gres",
+    "job-name",
+    "kill-on-bad-exit",
+    "mem",
+    "nodelist",
+    "nodes",
+    "ntasks",
+    "ntasks-per-node",
+    "open-mode",
+    "partition",
+    "qos",
+    "signal",
+    "time",
+)
+_ALIASES = {"tasks-per-node": "ntasks-per-node"}
+# Bare, one of these would take the next flag as its value.
+_NEEDS_VALUE = {*_SPELLED_IN_FULL, "comment", "constraint", "exclude", "reservation"} - {"kill-on-bad-exit"}
 
 
 def parse_flags(field: str, value: object) -> Flags:
@@ -38,8 +66,10 @@ def parse_flags(field: str, value: object) -> Flags:
         name = _flag_name(field, key)
         if name in flags:
             raise InvalidJob(f"{field} sets --{name} twice. Keep one.")
-        if setting is not None:
-            flags[name] = _flag_value(f"{field}[{key!r}]", setting)
+        if not is_blank(setting) and setting not in ([], ()):
+            flags[name] = _flag_value(f"{field}[{key!r}]", name, setting)
+    if field == "srun" and not re.fullmatch(r"ALL(,.*)?", str(flags.get("export", "ALL")), re.IGNORECASE):
+        raise InvalidJob("srun['export'] must start with ALL, or the job's own variables are lost. Use env.")
     return flags
 
 
@@ -49,16 +79,31 @@ def _flag_name(field: str, key: object) -> str:
         raise InvalidJob(f"{field} has the key {key!r}. Use the flag's long name, such as 'cpus-per-task'.")
     if reason := _RESERVED[field].get(name):
         raise InvalidJob(f"{field} cannot set --{name}: {reason}.")
-    return name
+    known = [*_RESERVED[field], *_SPELLED_IN_FULL, *_ALIASES]
+    if name not in known and (full := next((flag for flag in known if flag.startswith(name)), None)):
+        raise InvalidJob(f"{field} has the key {key!r}, which Slurm may read as --{full}. Spell it in full.")
+    return _ALIASES.get(name, name)
 
 
-def _flag_value(field: str, setting: object) -> str | bool:
+def _flag_value(field: str, name: str, setting: object) -> str | bool:
     if isinstance(setting, list | tuple):
-        return ",".join(parse_line(field, item) for item in setting)
-    # A template prints a boolean as one of these two words.
-    if isinstance(setting, bool) or setting in ("True", "False"):
-        return str(setting) == "True"
-    return parse_line(field, setting) or False
+        return ",".join(parse_plain_line(field, item) for item in setting)
+    if isinstance(setting, timedelta):
+        return _clock(setting)
+    if setting is True and name in _NEEDS_VALUE:
+        raise InvalidJob(f"{field} is True, which makes a bare flag, and --{name} needs a value. Give one.")
+    if isinstance(setting, bool):
+        return setting
+    text = parse_plain_line(field, setting)
+    # A template prints a boolean as a word.
+    if name not in _NEEDS_VALUE and (word := text.strip().lower()) in ("true", "false"):
+        return word == "true"
+    return text
+
+
+def _clock(duration: timedelta) -> str:
+    minutes, seconds = divmod(math.ceil(duration.total_seconds()), 60)
+    return f"{minutes}:{seconds:02}"
 
 
 def flag_words(flags: Flags) -> list[str]:

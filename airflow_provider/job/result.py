@@ -66,9 +66,10 @@ def _storable(value: Any, secrets: Sequence[str], depth: int) -> Any:
     if depth > MAX_RESULT_DEPTH:
         raise RecursionError
     if isinstance(value, dict):
-        if reserved := next((key for key in _RESERVED_KEYS if key in value), None):
+        items = {_text(key, secrets): _storable(item, secrets, depth + 1) for key, item in value.items()}
+        if reserved := next((key for key in _RESERVED_KEYS if key in items), None):
             raise ValueError(f"Airflow reserves its key {reserved!r}")
-        return {_text(key, secrets): _storable(item, secrets, depth + 1) for key, item in value.items()}
+        return items
     if isinstance(value, list):
         return [_storable(item, secrets, depth + 1) for item in value]
     if isinstance(value, str):
@@ -82,6 +83,7 @@ def _storable(value: Any, secrets: Sequence[str], depth: int) -> Any:
 
 
 def _text(text: str, secrets: Sequence[str]) -> str:
+    text = text.replace("\0", "")
     for secret in secrets:
         text = text.replace(secret, "***")
-    return text.replace("\0", "").encode(errors="replace").decode()
+    return text.encode(errors="replace").decode()

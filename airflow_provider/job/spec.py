@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
@@ -66,10 +67,12 @@ class JobSpec:
     srun: Flags = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        if self.launcher and (self.tasks_per_node or 1) > 1:
+        if self.launcher:
+            self.launcher.check_command(self.command)
+        if self.launcher and (self._tasks_per_node or 1) > 1:
             raise InvalidJob(
-                "tasks_per_node cannot be above 1 with a launcher, which starts each node's processes "
-                "itself. Use Torchrun(nproc_per_node=...)."
+                "tasks_per_node (or --ntasks-per-node) cannot be above 1 with a launcher, which starts "
+                "each node's processes itself. Use Torchrun(nproc_per_node=...)."
             )
         if self.stop_grace and self.time_limit and self.stop_grace >= self.time_limit:
             raise InvalidJob(f"stop_grace ({self.stop_grace}) must be shorter than time_limit.")
@@ -89,8 +92,25 @@ class JobSpec:
     @property
     def processes_per_node(self) -> int:
         if self.launcher:
-            return self.launcher.processes_per_node(self.gpus_per_node)
-        return self.tasks_per_node or self.gpus_per_node or 1
+            return self.launcher.processes_per_node(self._gpus_per_node)
+        return self._tasks_per_node or self._gpus_per_node or 1
+
+    @property
+    def _tasks_per_node(self) -> int | None:
+        return self.tasks_per_node or _count(self.sbatch.get("ntasks-per-node"))
+
+    @property
+    def _gpus_per_node(self) -> int | None:
+        """Many sites know GPUs only as --gres, and a launcher must not leave seven of eight idle there."""
+        gres = [
+            item for item in str(self.sbatch.get("gres")).split(",") if re.match(r"(gres[:/])?gpu:", item)
+        ]
+        return (
+            self.gpus_per_node
+            or _count(self.sbatch.get("gpus-per-node"))
+            or _count(",".join(gres))
+            or _count(self.sbatch.get("gpus-per-task"))
+        )
 
     @property
     def stop_warning(self) -> StopWarning | None:
@@ -106,6 +126,11 @@ class JobSpec:
         return fingerprint(
             {name: value for name, value in _given(self).items() if name not in _FOR_THE_WATCHER}
         )
+
+
+def _count(setting: object) -> int | None:
+    """The total of Slurm's `[type:]count,...`."""
+    return sum(map(int, re.findall(r"(?:^|[:,])([0-9]{1,9})(?=,|$)", str(setting).strip()))) or None
 
 
 def fingerprint(value: object) -> str:

@@ -10,12 +10,15 @@ from airflow_provider.job.errors import InvalidJob
 MEGABYTE = 1024**2
 LONGEST_DURATION = timedelta(days=3650)
 SHORTEST_POLL_SECONDS = 0.1
+# Anything shorter rounds to a timedelta of zero, which Slurm reads as "no limit".
+_SHORTEST_SECONDS = timedelta.resolution.total_seconds()
 
-_NUMBER = r"[0-9]{1,15}(?:\.[0-9]{1,15})?"
+_NUMBER = r"(?:[0-9]{1,15}(?:\.[0-9]{1,20})?|\.[0-9]{1,20})"
 _SIZE = re.compile(rf"({_NUMBER}) *(?:([kmgt])i?b?)?")
 _BYTES = {"k": 1024, "m": MEGABYTE, "g": 1024**3, "t": 1024**4, None: MEGABYTE}
 _AMOUNT = re.compile(rf"({_NUMBER}) *([a-z]+)[ ,]*")
 _CLOCK = re.compile(r"(?:([0-9]{1,9})(?:-| days?, ))?([0-9]{1,9}(?::[0-9]{1,9}){0,3})")
+_ISO_DURATION = re.compile(r"pt?[0-9][0-9.,tymwdhs]{1,40}")
 _MINUTE, _HOUR, _DAY = 60, 3600, 86400
 _SECONDS = {
     **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
@@ -53,12 +56,12 @@ def parse_size(field: str, value: object) -> int:
 
 
 def parse_duration(field: str, value: object, bare_unit: int = _MINUTE) -> timedelta:
-    """Read a timedelta, "1h30m" or Slurm's spellings. A bare number counts `bare_unit` seconds."""
+    """Read a timedelta, "1h30m", "PT4H" or Slurm's spellings. A bare number counts `bare_unit` seconds."""
     if isinstance(value, timedelta):
         seconds: float | None = value.total_seconds()
     else:
         seconds = _read_seconds(str(value).strip().lower(), bare_unit)
-    if seconds is None or not 0 < seconds <= LONGEST_DURATION.total_seconds():
+    if seconds is None or not _SHORTEST_SECONDS <= seconds <= LONGEST_DURATION.total_seconds():
         raise InvalidJob(
             f"{field} must be a duration above zero and under ten years, such as '4h', '90m', "
             f"'1-12:00:00' or a timedelta, not {value!r}."
@@ -78,10 +81,27 @@ def _read_seconds(text: str, bare_unit: int) -> float | None:
         return float(text) * bare_unit
     if _CLOCK.fullmatch(text):
         return clock_seconds(text)
+    if _ISO_DURATION.fullmatch(text):
+        return _iso_seconds(text.upper())
     amounts = _AMOUNT.findall(text)
     if not amounts or _AMOUNT.sub("", text) or any(unit not in _SECONDS for _, unit in amounts):
         return None
     return sum(float(number) * _SECONDS[unit] for number, unit in amounts)
+
+
+def _iso_seconds(text: str) -> float | None:
+    """Airflow's form gives ISO 8601 for a Param of the format "duration"."""
+    # Imported here so that the command line and the backends do not wait for it.
+    import pendulum
+
+    # pendulum wraps a longer number around, and does not complain.
+    if re.search(r"[0-9]{10}", text):
+        return None
+    try:
+        duration = pendulum.parse(text)
+    except (ValueError, OverflowError):
+        return None
+    return duration.total_seconds() if isinstance(duration, timedelta) else None
 
 
 def clock_seconds(text: str) -> int | None:
@@ -101,11 +121,14 @@ def clock_seconds(text: str) -> int | None:
 
 def parse_text(field: str, value: object) -> str:
     """Accept text, and the numbers and paths that stand for it."""
-    if value is None or isinstance(value, bytes | Mapping | list | tuple | set):
+    if value is None or isinstance(value, bytes | Mapping | list | tuple | set) or callable(value):
         raise InvalidJob(f"{field} must be text, not {type(value).__name__}.")
     text = str(value)
     if "\0" in text:
         raise InvalidJob(f"{field} holds a NUL character, which no process can be given. Remove it.")
+    # The other surrogates stand for bytes of a file name that are not UTF-8.
+    if re.search(r"[\ud800-\udc7f\udd00-\udfff]", text):
+        raise InvalidJob(f"{field} holds half of a surrogate pair, which is not valid text. Remove it.")
     return text
 
 

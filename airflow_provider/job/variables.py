@@ -6,6 +6,7 @@ import secrets
 import shlex
 
 from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.values import parse_line
 
 JOB_VARIABLES = (
     "JOB_RUN_DIR",
@@ -34,7 +35,7 @@ _SEAL = f"<{secrets.token_hex(16)}:"
 
 def job_var(name: str) -> str:
     """Stand for a variable of the running job, in a list `command` or an `env` value."""
-    if not VARIABLE_NAME.fullmatch(name):
+    if not isinstance(name, str) or not VARIABLE_NAME.fullmatch(name):
         raise InvalidJob(f"job_var({name!r}) needs a variable's name, such as 'JOB_CHECKPOINT_DIR'.")
     near = difflib.get_close_matches(name.upper(), JOB_VARIABLES, n=1, cutoff=0.9)
     if near and near[0] != name:
@@ -53,16 +54,20 @@ def unseal(text: str) -> str:
 
 
 def without_markers(field: str, text: str) -> str:
-    """Refuse `job_var()` where nothing would expand it."""
+    """The plain text of a field that expands nothing. Refuses `job_var()` there."""
     if marker := _MARKER.search(text):
         raise InvalidJob(
             f"{field} cannot hold job_var({marker[1]!r}), which works in a list command and in env values. "
             f'In shell text, write "${marker[1]}".'
         )
-    return text
+    return _disarmed(text)
 
 
-def disarmed(text: str) -> str:
+def parse_plain_line(field: str, value: object) -> str:
+    return without_markers(field, parse_line(field, value))
+
+
+def _disarmed(text: str) -> str:
     return text.replace(_ESCAPED_OPENING, _OPENING)
 
 
@@ -70,7 +75,7 @@ def shell_word(text: str) -> str:
     """One shell word that gives `text` byte for byte, with only its markers expanded."""
     pieces = _MARKER.split(text)
     word = "".join(
-        f'"${{{piece}?is not set in this job}}"' if index % 2 else shlex.quote(disarmed(piece))
+        f'"${{{piece}?is not set in this job}}"' if index % 2 else shlex.quote(_disarmed(piece))
         for index, piece in enumerate(pieces)
         if piece
     )

@@ -12,22 +12,35 @@ from airflow_provider.job.values import MEGABYTE
 
 _SRUN_WAIT_SECONDS = 60
 _SETS_TASK_COUNT = ("ntasks", "ntasks-per-node", "ntasks-per-gpu", "ntasks-per-socket", "ntasks-per-core")
-# sbatch lets its environment overrule the script. These variables are not named after their flag.
-_VARIABLES = {
-    "time": "SBATCH_TIMELIMIT",
-    "mem": "SBATCH_MEM_PER_NODE",
-    "array": "SBATCH_ARRAY_INX",
+_SETS_NODE_COUNT = (*_SETS_TASK_COUNT, "nodelist", "nodefile", "gpus")
+_MEMORY = ("SBATCH_MEM_PER_NODE", "SBATCH_MEM_PER_CPU", "SBATCH_MEM_PER_GPU")
+_GPUS = ("SBATCH_GPUS", "SBATCH_GPUS_PER_NODE", "SBATCH_GPUS_PER_TASK", "SBATCH_GPUS_PER_SOCKET")
+# sbatch lets its environment overrule the script. These do so although they are not named after the flag.
+_OTHER_VARIABLES = {
+    "array": ("SBATCH_ARRAY_INX",),
+    "bb": ("SBATCH_BURST_BUFFER",),
+    "cpu-freq": ("SBATCH_CPU_FREQ_REQ",),
+    "cpus-per-task": ("SBATCH_CPUS_PER_GPU",),
+    "gres": _GPUS,
+    "hint": ("SLURM_HINT",),
+    "no-requeue": ("SBATCH_REQUEUE",),
+    "requeue": ("SBATCH_NO_REQUEUE",),
+    "switches": ("SBATCH_REQ_SWITCH", "SBATCH_WAIT4SWITCH"),
+    "time": ("SBATCH_TIMELIMIT",),
+    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), _MEMORY),
+    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"), (*_GPUS, "SBATCH_GRES")),
 }
 
 
 def sbatch_flags(spec: JobSpec, settings: SlurmSettings, run_dir: str) -> Flags:
     counts_tasks = any(spec.sbatch.get(flag) for flag in _SETS_TASK_COUNT)
+    counts_nodes = any(spec.sbatch.get(flag) for flag in _SETS_NODE_COUNT)
     ours = {
         "open-mode": "append",
         "account": spec.account or settings.account,
         "partition": spec.partition or settings.partition,
         "qos": spec.qos or settings.qos,
-        "nodes": spec.nodes or (None if counts_tasks else 1),
+        "nodes": spec.nodes or (None if counts_nodes else 1),
         "ntasks-per-node": spec.tasks_per_node or (None if counts_tasks else 1),
         "gpus-per-node": spec.gpus_per_node or None,
         "cpus-per-task": spec.cpus_per_task,
@@ -40,7 +53,9 @@ def sbatch_flags(spec: JobSpec, settings: SlurmSettings, run_dir: str) -> Flags:
         # "B:" would signal only the batch shell, and that is ours, not the user's.
         flags["signal"] = re.sub(r"^(R?)B(R?):", r"\1\2:", signal, flags=re.IGNORECASE).removeprefix(":")
     name = _job_name(spec, PurePosixPath(run_dir).name)
-    return {**flags, "job-name": name, "chdir": run_dir, "output": "job.log", "error": "job.log"}
+    # These come first, where a bare flag that wants a value cannot take one of them for it.
+    fixed = {"job-name": name, "chdir": run_dir, "output": "job.log", "error": "job.log"}
+    return {**fixed, **flags, **fixed}
 
 
 def srun_flags(spec: JobSpec) -> Flags:
@@ -64,8 +79,10 @@ def directives(flags: Flags) -> list[str]:
 
 
 def overruling_variables(flags: Flags) -> list[str]:
-    names = [*flags, "array", "wait"]
-    return [_VARIABLES.get(name, f"SBATCH_{name.upper().replace('-', '_')}") for name in names]
+    """The user's other SBATCH_ variables stay: sites use them for defaults such as the account."""
+    names = [*flags, "array", "wait", "clusters"]
+    namesakes = [f"SBATCH_{name.upper().replace('-', '_')}" for name in names]
+    return sorted({*namesakes, *(variable for name in names for variable in _OTHER_VARIABLES.get(name, ()))})
 
 
 def _quoted(value: re.Match[str]) -> str:

@@ -25,6 +25,7 @@ _ACCOUNTING_FIELDS = ("JobID", "State", "ExitCode", "ElapsedRaw", "NodeList", "A
 QUEUE_FORMAT = ",".join(f"{name}:{SEPARATOR}" for name in _QUEUE_FIELDS)
 ACCOUNTING_FORMAT = ",".join(_ACCOUNTING_FIELDS)
 _SIGNAL_EXIT_BASE = 128
+_LAST_SIGNAL = 64
 
 
 @dataclass(frozen=True)
@@ -94,9 +95,14 @@ def _integer(text: str) -> int:
 
 def _wait_status(status: int) -> int:
     status &= 0xFFFF
-    return _SIGNAL_EXIT_BASE + os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
+    return _killed_by(os.WTERMSIG(status)) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 
 def _code_and_signal(text: str) -> int:
     code, _, signal = text.partition(":")
-    return _SIGNAL_EXIT_BASE + _integer(signal) if _integer(signal) else _integer(code)
+    return _killed_by(_integer(signal)) or _integer(code)
+
+
+def _killed_by(signal: int) -> int:
+    """Slurm also puts marks of its own there, such as 125 for out of memory. They are no exit code."""
+    return _SIGNAL_EXIT_BASE + signal if 0 < signal <= _LAST_SIGNAL else 0
