@@ -2,19 +2,46 @@
 
 import dataclasses
 import os
+import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import jinja2
-from airflow.sdk import BaseOperator, Context, literal
+from airflow.sdk import BaseOperator, Context, XComArg, literal
+from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorPartial
 
+from airflow_provider.job.arguments import READERS, read_arguments
 from airflow_provider.job.variables import seal, unseal
+from airflow_provider.operators.mapping import upstream_fields, written_arguments
+from airflow_provider.packaging.sources import check_code
 
 _Literal = type(literal(None))
+# Jinja would read bash's `${#array[@]}` as the start of a comment.
+_BASH_LENGTH, _HIDDEN_BASH_LENGTH = "${#", f"${secrets.token_hex(16)}"
+
+
+class _Text(str):
+    """A template whose text stays text. Native rendering would turn the tag "1.10" into the number 1.1."""
+
+
+class _Partial(OperatorPartial):
+    """A mapped task builds no operator until it runs, so what a constructor would do is done here."""
+
+    def _expand(self, expand_input: Any, *, strict: bool) -> MappedOperator:
+        task = super()._expand(expand_input, strict=strict)
+        for arguments in written_arguments(task):
+            given = {name: arguments[name] for name in task.template_fields if name in arguments}
+            XComArg.apply_upstream_relationship(task, list(_leaves(given)))
+            _check(known_now(given))
+        return task
 
 
 class TemplatedOperator(BaseOperator):
-    expanding_fields: ClassVar[tuple[str, ...]] = ()
+    @classmethod
+    def partial(cls, **kwargs: Any) -> OperatorPartial:
+        plain: OperatorPartial = super().partial(**kwargs)
+        plain._expand_called = True  # Or it warns that it was never mapped.
+        return _Partial(operator_class=cls, kwargs=plain.kwargs, params=plain.params)
 
     def render_template(
         self,
@@ -23,15 +50,27 @@ class TemplatedOperator(BaseOperator):
         jinja_env: jinja2.Environment | None = None,
         seen_oids: set[int] | None = None,
     ) -> Any:
-        # Jinja would read bash's `${#array[@]}` as a comment, and change line ends.
-        if isinstance(content, str) and not _is_template(content):
+        if id(content) in (seen_oids or ()):
             return content
+        if isinstance(content, str) and not content.endswith(tuple(self.template_ext)):
+            return self._render_string(content, context, jinja_env or self.get_template_env())
         # Airflow renders an object in place, so tasks that share one would see each other's values.
-        if _has_template_fields(content) and id(content) not in (seen_oids or ()):
+        if _has_template_fields(content):
             return _map_fields(
-                content, lambda value: self.render_template(value, context, jinja_env, seen_oids)
+                content, lambda value: self.render_template(_as_text(value), context, jinja_env, seen_oids)
             )
         return super().render_template(content, context, jinja_env, seen_oids)
+
+    def _render_string(self, text: str, context: Context, jinja_env: jinja2.Environment) -> Any:
+        # Jinja would change the line ends even of text that holds no template.
+        if jinja_env.variable_start_string not in text and jinja_env.block_start_string not in text:
+            return str(text) if isinstance(text, _Text) else text
+        template = jinja_env.from_string(text.replace(_BASH_LENGTH, _HIDDEN_BASH_LENGTH))
+        if isinstance(text, _Text):
+            rendered = _join(list(template.generate(context)))
+        else:
+            rendered = self._render(template, context)
+        return _map_text(rendered, lambda each: each.replace(_HIDDEN_BASH_LENGTH, _BASH_LENGTH))
 
     def _do_render_template_fields(
         self,
@@ -42,14 +81,26 @@ class TemplatedOperator(BaseOperator):
         seen_oids: set[int],
     ) -> None:
         """Only a `job_var()` that stood in the DAG file is still one after rendering."""
-        fields = self.expanding_fields if parent is self else ()
+        if parent is not self:
+            return super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
+        # Airflow renders no value that it has "seen", and so marks most of those from upstream.
+        seen_oids.update(id(getattr(self, name)) for name in upstream_fields(self, context))
+        fields = [name for name in self.template_fields if name in READERS]
         for name in fields:
-            # Airflow has "seen" the values that a mapped task got from upstream.
             if id(value := getattr(self, name)) not in seen_oids:
-                setattr(self, name, _map_text(value, seal))
+                setattr(self, name, _items_as_text(_map_text(value, seal)))
         super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
         for name in fields:
             setattr(self, name, _map_text(getattr(self, name), unseal))
+        return None
+
+    def _set_xcomargs_dependencies(self) -> None:
+        for name in self.template_fields:
+            self._set_xcomargs_dependency(name, getattr(self, name, None))
+
+    def _set_xcomargs_dependency(self, field: str, newvalue: Any) -> None:
+        """Airflow does not look for another task's output inside a GitCode or a launcher."""
+        super()._set_xcomargs_dependency(field, list(_leaves(newvalue)))
 
 
 def known_now(arguments: Mapping[str, object]) -> dict[str, object]:
@@ -59,26 +110,32 @@ def known_now(arguments: Mapping[str, object]) -> dict[str, object]:
 
 def with_stand_ins(value: object) -> object:
     """A dict whose templated values are replaced by plain text, so that its keys can be checked now."""
-    if not isinstance(value, dict):
+    if not isinstance(value, Mapping):
         return value
-    return {key: item if known_now({"": item}) else "x" for key, item in value.items()}
+    # The one text that every key takes, srun's export too.
+    return {key: item if known_now({"": item}) else "ALL" for key, item in value.items()}
 
 
-def _is_template(text: str) -> bool:
-    return "{{" in text or "{%" in text
+def _check(known: Mapping[str, object]) -> None:
+    read_arguments({name: value for name, value in known.items() if name in READERS})
+    if known.get("code") is not None:
+        check_code(known["code"])
 
 
 def _is_pending(leaf: object) -> bool:
     if isinstance(leaf, str):
-        return _is_template(leaf)
-    return callable(leaf) or (hasattr(leaf, "resolve") and not isinstance(leaf, os.PathLike))
+        return "{{" in leaf or "{%" in leaf
+    # Airflow calls a function to get the value. A class is a slip, such as Torchrun for Torchrun().
+    if isinstance(leaf, type | os.PathLike):
+        return False
+    return callable(leaf) or hasattr(leaf, "resolve")
 
 
 def _leaves(value: Any) -> Iterator[object]:
     if _has_template_fields(value):
         value = [getattr(value, name) for name in value.template_fields]
-    if isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
             yield from _leaves(item)
     else:
         yield value
@@ -96,15 +153,35 @@ def _map_fields(value: Any, change: Callable[[Any], Any]) -> Any:
     )
 
 
+def _map_items(value: Any, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: change(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map(change, value))
+    return value
+
+
 def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, _Literal):
         return literal(_map_text(value.value, change))
-    if isinstance(value, dict):
-        return {key: _map_text(item, change) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_text(item, change) for item in value]
     if _has_template_fields(value):
         return _map_fields(value, lambda item: _map_text(item, change))
-    return value
+    return _map_items(value, lambda item: _map_text(item, change))
+
+
+def _as_text(value: Any) -> Any:
+    return _Text(value) if isinstance(value, str) else _items_as_text(value)
+
+
+def _items_as_text(value: Any) -> Any:
+    """Words, variables and files are text. What lies deeper, in a config's dict, may become a number."""
+    return _map_items(value, lambda item: _Text(item) if isinstance(item, str) else item)
+
+
+def _join(pieces: list[Any]) -> Any:
+    """In native rendering, a lone expression gives its own object."""
+    if len(pieces) == 1 and not isinstance(pieces[0], str | jinja2.Undefined):
+        return pieces[0]
+    return "".join(map(str, pieces))
