@@ -31,6 +31,7 @@ _SLURM = {
         "account": _field("Account", "The default Slurm account."),
         "partition": _field("Partition", "The default partition."),
         "qos": _field("QOS", "The default quality of service."),
+        "clusters": _field("Cluster", "As for sbatch -M, where the login node serves several."),
         "login_setup": _field(
             "Login setup", "Shell text that puts Slurm on PATH, such as: module load slurm"
         ),

@@ -1,5 +1,6 @@
 """What all hooks share."""
 
+import json
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -9,7 +10,7 @@ from airflow.sdk.exceptions import AirflowNotFoundException
 from airflow_provider.backends.base import Backend
 from airflow_provider.backends.rundir.backend import DEFAULT_ROOT_DIR, Roots
 from airflow_provider.job.errors import GpuJobsError, InvalidJob
-from airflow_provider.job.values import is_blank, parse_line
+from airflow_provider.job.values import is_blank, parse_line, parse_text
 
 
 class JobHook(BaseHook):
@@ -41,9 +42,24 @@ class JobHook(BaseHook):
         if connection.conn_type not in cls.accepted_conn_types:
             raise InvalidJob(
                 f"Connection {connection.conn_id!r} has the type {connection.conn_type!r}, "
-                f"not {cls.conn_type!r}. Use JobOperator, which runs on the backend of its connection."
+                f"not {cls.conn_type!r}. Correct its type, or use JobOperator, which runs on the backend "
+                "of its connection."
             )
+        _check_extra(connection)
         return {name: value for name, value in connection.extra_dejson.items() if not is_blank(value)}
+
+
+def _check_extra(connection: Connection) -> None:
+    """Airflow reads a broken extra as an empty one, which would drop root_dir and host_key unseen."""
+    try:
+        is_object = isinstance(json.loads(connection.extra or "{}"), dict)
+    except ValueError:
+        is_object = False
+    if not is_object:
+        raise InvalidJob(
+            f"The extra of connection {connection.conn_id!r} is not a JSON object. "
+            'Write it as {"root_dir": "/scratch/jobs"}.'
+        )
 
 
 def find_connection(conn_id: str) -> Connection:
@@ -57,7 +73,10 @@ def find_connection(conn_id: str) -> Connection:
 
 
 def optional_line(extras: Mapping[str, Any], name: str) -> str | None:
-    return parse_line(f"The connection's {name}", extras[name]).strip() if name in extras else None
+    if name not in extras:
+        return None
+    field = f"The connection's {name}"
+    return parse_line(field, parse_text(field, extras[name]).strip())
 
 
 def roots(extras: Mapping[str, Any]) -> Roots:

@@ -1,5 +1,6 @@
 """The `slurm` connection. An `ssh` connection works too."""
 
+import json
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -49,12 +50,22 @@ def _shell(connection: Connection, extras: Mapping[str, Any]) -> Shell:
 
 
 def _prefix(value: object) -> list[str]:
-    if isinstance(value, list):
-        return [parse_text("The connection's command_prefix", word) for word in value]
+    field = "The connection's command_prefix"
+    words = value if isinstance(value, list) else _split(field, parse_text(field, value))
+    return [parse_text(field, word) for word in words]
+
+
+def _split(field: str, text: str) -> list[object]:
     try:
-        return shlex.split(str(value))
+        # The form's field holds text, also when someone types a JSON list into it.
+        return list(json.loads(text) if text.lstrip().startswith("[") else shlex.split(text))
     except ValueError as error:
-        raise InvalidJob(f"The connection's command_prefix cannot be split into words: {error}.") from None
+        raise InvalidJob(f"{field} cannot be split into words: {error}.") from None
+
+
+def _login_setup(value: object) -> str:
+    lines = value if isinstance(value, list) else [value]
+    return "\n".join(parse_text("The connection's login_setup", line) for line in lines).replace("\r", "")
 
 
 def _settings(extras: Mapping[str, Any]) -> SlurmSettings:
@@ -63,9 +74,7 @@ def _settings(extras: Mapping[str, Any]) -> SlurmSettings:
         partition=optional_line(extras, "partition"),
         qos=optional_line(extras, "qos"),
         clusters=optional_line(extras, "clusters"),
-        login_setup=parse_text("The connection's login_setup", extras.get("login_setup", "")).replace(
-            "\r", ""
-        ),
+        login_setup=_login_setup(extras.get("login_setup", "")),
         lost_after=parse_duration(
             "The connection's lost_after", extras.get("lost_after", SlurmSettings.lost_after)
         ),
