@@ -75,6 +75,12 @@ class Task:
     def job_log(self):
         return Path(self.job.run_dir, "job.log").read_text(errors="replace")
 
+    @property
+    def starts(self):
+        """The attempts that a job noted in its checkpoint directory."""
+        noted = Path(self.load_state().info.checkpoint_dir, "starts")
+        return [int(line) for line in noted.read_text().split()] if noted.exists() else []
+
     def owner(self):
         return Owner(self.deployment, "dag", "manual__2026-01-01T00:00:00+00:00", self.task_id)
 
