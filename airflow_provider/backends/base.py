@@ -95,8 +95,7 @@ class Backend(ABC):
     def describe(self) -> str:
         """Prove that the connection works, and say what it leads to."""
 
-    @abstractmethod
-    def check(self, spec: JobSpec) -> None:
+    def check(self, spec: JobSpec) -> None:  # noqa: B027 - a scheduler refuses for itself
         """Raise InvalidJob for what this backend cannot run. Makes no call."""
 
     def check_job(self, job: JobRef) -> None:  # noqa: B027 - a scheduler knows any job by its id

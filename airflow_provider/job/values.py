@@ -10,6 +10,7 @@ from airflow_provider.job.errors import InvalidJob
 MEGABYTE = 1024**2
 LONGEST_DURATION = timedelta(days=3650)
 SHORTEST_POLL_SECONDS = 0.1
+DEFAULT_POLL_SECONDS = 10.0
 # Anything shorter rounds to a timedelta of zero, which Slurm reads as "no limit".
 _SHORTEST_SECONDS = timedelta.resolution.total_seconds()
 
@@ -70,6 +71,8 @@ def parse_duration(field: str, value: object, bare_unit: int = _MINUTE) -> timed
 
 
 def parse_poll_interval(field: str, value: object) -> float:
+    if is_blank(value):
+        return DEFAULT_POLL_SECONDS
     seconds = parse_duration(field, value, bare_unit=1).total_seconds()
     if seconds < SHORTEST_POLL_SECONDS:
         raise InvalidJob(f"{field} must be at least {SHORTEST_POLL_SECONDS} seconds, not {value!r}.")

@@ -8,8 +8,8 @@ from typing import Protocol
 from airflow_provider.backends.base import Backend
 from airflow_provider.job.identity import Owner
 from airflow_provider.job.spec import JobSpec, fingerprint
+from airflow_provider.job.values import DEFAULT_POLL_SECONDS
 from airflow_provider.lifecycle.state import TaskState
-from airflow_provider.lifecycle.steps import DEFAULT_POLL_SECONDS
 from airflow_provider.packaging.snapshot import Snapshot
 from airflow_provider.packaging.sources import Code
 

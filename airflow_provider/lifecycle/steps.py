@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.result import JobResult
 from airflow_provider.job.status import JobStatus
+from airflow_provider.job.values import DEFAULT_POLL_SECONDS
 from airflow_provider.lifecycle.log_relay import LogPosition
-
-DEFAULT_POLL_SECONDS = 10.0
 
 
 @dataclass(frozen=True)

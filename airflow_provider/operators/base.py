@@ -68,7 +68,6 @@ class BaseJobOperator(TemplatedOperator):
         "wait_for_completion",
     )
     template_fields_renderers = {"command": "bash", "env": "json", "configs": "json"}  # noqa: RUF012
-    expanding_fields = ("command", "env", "launcher")
     ui_color = "#d8ecb8"
 
     required_conn_type: ClassVar[str | None] = None
@@ -165,7 +164,7 @@ class BaseJobOperator(TemplatedOperator):
             try:
                 if after_watch_error:
                     stint.count_watch_error()
-                trigger = self.trigger_path if parse_bool("deferrable", self.deferrable) else None
+                trigger = self.trigger_path if _switch("deferrable", self.deferrable) else None
                 return stint.run(self._order(), Waiting(trigger, self.execution_timeout), read_ending(event))
             except AirflowTaskTimeout:
                 stint.time_out()
@@ -186,7 +185,7 @@ class BaseJobOperator(TemplatedOperator):
             conn_id=self._conn_id,
             spec=build_spec({name: value for name, value in self._arguments().items() if name in READERS}),
             code=None if is_blank(self.code) else check_code(self.code),
-            detached=not parse_bool("wait_for_completion", self.wait_for_completion),
+            detached=not _switch("wait_for_completion", self.wait_for_completion),
             poll_interval=parse_poll_interval("poll_interval", self.poll_interval),
         )
 
@@ -195,14 +194,21 @@ class BaseJobOperator(TemplatedOperator):
 
     def _check_early(self) -> None:
         """Refuse now, when the DAG is parsed, whatever no template can still mend."""
+        # A mapped task is built as it runs, from upstream values that are plain text. `execute` checks those.
+        if getattr(self, "_BaseOperator__from_mapped", False):
+            return
         arguments = self._arguments()
         for name in ("env", "secrets", "configs", "sbatch", "srun"):
             arguments[name] = with_stand_ins(arguments.get(name))
         known = known_now(arguments)
         for name, check in _CHECKS.items():
-            if known.get(name) is not None:
+            if not is_blank(known.get(name)):
                 check(name, known[name])
         fields = read_arguments({name: value for name, value in known.items() if name in READERS})
         spec = JobSpec(**{"command": "true", **fields})
-        if not parse_bool("wait_for_completion", known.get("wait_for_completion", True)):
+        if not _switch("wait_for_completion", known.get("wait_for_completion")):
             spec.check_detached()
+
+
+def _switch(name: str, value: object) -> bool:
+    return is_blank(value) or parse_bool(name, value)

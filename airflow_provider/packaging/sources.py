@@ -57,11 +57,8 @@ class GitCode:
     def __repr__(self) -> str:
         first, *others = dataclasses.fields(self)
         changed = [field.name for field in others if repr(getattr(self, field.name)) != repr(field.default)]
-        location = getattr(self, first.name)
-        shown = hide_credentials(location) if isinstance(location, str) else location
-        return (
-            f"GitCode({', '.join([repr(shown), *(f'{name}={getattr(self, name)!r}' for name in changed)])})"
-        )
+        shown = hide_credentials(repr(getattr(self, first.name)))
+        return f"GitCode({', '.join([shown, *(f'{name}={getattr(self, name)!r}' for name in changed)])})"
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ from airflow_provider.hooks.task_states import task_state
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.status import Cancellation
 from airflow_provider.job.stored import to_json
+from airflow_provider.job.values import DEFAULT_POLL_SECONDS
 from airflow_provider.lifecycle.follower import Follower
 from airflow_provider.lifecycle.lookout import Probe
-from airflow_provider.lifecycle.steps import DEFAULT_POLL_SECONDS, Watch
+from airflow_provider.lifecycle.steps import Watch
 from airflow_provider.triggers.bookmark import load_bookmark, save_bookmark
 from airflow_provider.triggers.watcher import watcher_for
 

@@ -19,7 +19,6 @@ from airflow_provider.job.errors import GpuJobsError, InvalidJob, Outage, Refuse
 from airflow_provider.job.flags import Flags, flag_words
 from airflow_provider.job.identity import TOKEN_LENGTH, JobRef
 from airflow_provider.job.record import Record
-from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import JobStatus
 
 
@@ -50,6 +49,8 @@ class _Sighting:
 
 class SlurmBackend(RunDirBackend):
     def __init__(self, shell: Shell, roots: Roots, settings: SlurmSettings) -> None:
+        if re.search(r"[%\\]", roots.root_dir):
+            raise InvalidJob("root_dir cannot hold '%' or '\\', which Slurm rewrites in a log's path.")
         super().__init__(shell, roots)
         self._settings = settings
         self._commands = Commands(settings)
@@ -58,10 +59,6 @@ class SlurmBackend(RunDirBackend):
     def describe(self) -> str:
         version = self._call(self._commands.version()).decode(errors="replace").strip()
         return f"Reached {version} as {self._shell.label}. Runs go under {self._check_root()}."
-
-    def check(self, spec: JobSpec) -> None:
-        if re.search(r"[%\\]", self._roots.root_dir):
-            raise InvalidJob("root_dir cannot hold '%' or '\\', which Slurm rewrites in a log's path.")
 
     def job_script(self, submission: Submission) -> str:
         return job_script(
