@@ -4,13 +4,14 @@ WORKERS ?= 4
 PYTEST_ARGS ?=
 DEMO_ARGS ?=
 BENCH_ARGS ?=
+CHAOS_ARGS ?=
 
 VENV := .venv
 BIN := $(VENV)/bin
 DEMO_ENV := $(VENV)/.demo-installed
 TEST_ENV := $(VENV)/.test-installed
 
-.PHONY: test demo bench lint venv system-packages
+.PHONY: test demo bench chaos lint venv system-packages
 
 test: lint system-packages
 	$(BIN)/pytest -n $(WORKERS) $(PYTEST_ARGS)
@@ -20,6 +21,9 @@ demo: $(DEMO_ENV)
 
 bench: $(TEST_ENV) system-packages
 	PYTHONPATH=tests $(BIN)/python benchmarks/warm_submit.py $(BENCH_ARGS)
+
+chaos: $(TEST_ENV) system-packages
+	PYTHONPATH=tests $(BIN)/python -m chaos $(CHAOS_ARGS)
 
 lint: $(TEST_ENV)
 	$(BIN)/ruff check .
