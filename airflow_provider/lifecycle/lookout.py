@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from airflow_provider.backends.base import Backend, LogChunk, LogRange
-from airflow_provider.job.errors import GpuJobsError
+from airflow_provider.job.errors import GpuJobsError, Outage, Refused
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.status import Cancellation, JobStatus
 from airflow_provider.job.values import MEGABYTE
@@ -69,9 +69,7 @@ class Lookout:
 
 
 def _round(backend: Backend, probes: Collection[Probe]) -> Mapping[Probe, Sight]:
-    for probe in probes:
-        if probe.cancellation:
-            backend.cancel(probe.job, probe.cancellation)
+    troubles = {probe: _cancel(backend, probe) for probe in probes}
     statuses = backend.poll({probe.job for probe in probes})
     # A queued job has no log yet, unless it ran before.
     readers = [
@@ -85,4 +83,24 @@ def _round(backend: Backend, probes: Collection[Probe]) -> Mapping[Probe, Sight]
     ]
     chunks = dict(zip(readers, backend.read_logs(ranges) if ranges else (), strict=True))
     lost_after = backend.lost_after.total_seconds()
-    return {probe: Sight(statuses[probe.job], chunks.get(probe), lost_after) for probe in probes}
+    return {
+        probe: Sight(status, chunks.get(probe), lost_after, troubles[probe] if _is_live(status) else None)
+        for probe in probes
+        for status in [statuses[probe.job]]
+    }
+
+
+def _cancel(backend: Backend, probe: Probe) -> str | None:
+    """What goes wrong for one job, as on a full disk, must not hide the others."""
+    try:
+        if probe.cancellation:
+            backend.cancel(probe.job, probe.cancellation)
+    except (Outage, Refused):
+        raise
+    except GpuJobsError as error:
+        return str(error)
+    return None
+
+
+def _is_live(status: JobStatus | None) -> bool:
+    return status is not None and status.state.is_live

@@ -1,8 +1,9 @@
-# At the given time, signals the user's processes and waits for them.
+# At the given time, signals the user's processes and waits for them. Succeeds only if it came to that.
 stop_at() {
     local at=$1 signal=$2 pid parent timer=$BASHPID
     local -A children
     [[ $at ]] || return
+    trap '' HUP INT USR1 USR2
     while (( at > $(date +%s) )); do
         read -rt "$(( at - $(date +%s) )).1" <> <(:)
     done
@@ -10,16 +11,26 @@ stop_at() {
     report stopped
     echo "The time limit is near: sending SIG$signal."
     while IFS=$'/:\t ' read -r _ _ pid _ _ parent; do
-        [[ $pid == "$timer" || $pid == "$masker" ]] || children[$parent]+=" $pid"
+        [[ $pid == "$timer" || $pid == "$relay" ]] || children[$parent]+=" $pid"
     done < <(grep -sH '^PPid:' /proc/[0-9]*/status)
     local -a targets
     mapfile -t targets < <(listeners_below $$ "$(kill -l "$signal")")
-    (( ${#targets[@]} )) || mapfile -t targets < <(all_below $$)
+    has_own_handler "$signal" "${targets[@]}" || mapfile -t targets < <(all_below $$)
     kill -s "$signal" "${targets[@]}" 2>/dev/null
     for pid in "${targets[@]}"; do
         is_ignoring "$pid" "$(kill -l "$signal")" && continue
         while grep -qs '^State:[[:space:]]*[^Z[:space:]]' "/proc/$pid/status"; do sleep 0.2; done
     done
+    return 0
+}
+
+# A shell catches INT whether or not it was told to.
+has_own_handler() {
+    local pid
+    for pid in "${@:2}"; do
+        [[ $1 == INT ]] && is_shell "$pid" || return 0
+    done
+    return 1
 }
 
 # The topmost processes that handle the signal. Launchers are passed over, as torchrun would kill
@@ -29,7 +40,7 @@ listeners_below() {
     for pid in ${children[$1]}; do
         if has_signal SigCgt "$pid" "$2" && ! is_launcher "$pid"; then
             echo "$pid"
-            grep -qsxE '(ba|da|z|k)?sh|.*\.sh' "/proc/$pid/comm" || continue
+            is_shell "$pid" || continue
         fi
         listeners_below "$pid" "$2"
     done
@@ -50,6 +61,8 @@ has_signal() {
 }
 
 is_ignoring() { has_signal SigIgn "$@"; }
+
+is_shell() { grep -qsxE '(ba|da|z|k)?sh|.*\.sh' "/proc/$1/comm"; }
 
 is_launcher() {
     grep -qszxE '(.*/)?(torchrun|ft_launcher)|torch\.distributed\.(run|launch)' "/proc/$1/cmdline"

@@ -11,8 +11,17 @@ NOT_INSTALLED = 127
 _FUNCTIONS = r"""
 # Takes on a login shell's environment. Start-up files may print, exit or exec, so a subshell reads them.
 log_in() {
-    eval "$(
+    local settings
+    # It ends in NUL, since an agent that the files start would keep the pipe open.
+    IFS= read -rd '' settings < <(
         exec 5>&1 </dev/null >/dev/null 2>&1
+        hand_over() {
+            unset PWD OLDPWD
+            (set +e -o posix; export -p; set +o posix; declare -f module ml _module_raw; printf '\0') >&5
+            builtin exit
+        }
+        exit() { hand_over; }
+        exec() { (( $# == 0 )) || hand_over; }
         IFS=: read -ra given <<<"$PATH"
         source /etc/profile
         # Debian's profile drops the PATH that it was given.
@@ -22,10 +31,9 @@ log_in() {
         for file in ~/.bash_profile ~/.bash_login ~/.profile; do
             [[ -r $file ]] && { source "$file"; break; }
         done
-        unset PWD OLDPWD
-        (set -o posix; export -p) >&5
-        declare -f module ml _module_raw >&5
-    )" 2>/dev/null
+        hand_over
+    )
+    eval "$settings" 2>/dev/null
 }
 
 # A user's own defaults would filter the answers, and an allocation around Airflow would leak into the job.

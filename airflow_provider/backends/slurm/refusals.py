@@ -12,7 +12,7 @@ _UNANSWERED = re.compile(
     r"|sending signal TERM",
     re.IGNORECASE,
 )
-_SUBMIT_LIMIT = re.compile(r"(Max|Grp)SubmitJob")
+_SUBMIT_LIMIT = re.compile(r"(Max|Grp)SubmitJob|job queue full|Unable to create job record")
 _PASSING = re.compile(
     r"partition not available|submissions disabled|I/O error writing|No space left|quota exceeded"
     r"|Required node not available|Requested nodes are busy",

@@ -69,6 +69,8 @@ def srun_flags(spec: JobSpec) -> Flags:
         "export": "ALL",
         **({"cpus-per-task": str(cpus)} if cpus else {}),
         **({"ntasks-per-node": "1"} if spec.launcher else {}),
+        # Slurm holds back an unfinished line, so a progress bar would look like a stall.
+        **({"unbuffered": True} if spec.stall_timeout else {}),
         **spec.srun,
     }
 

@@ -61,7 +61,7 @@ def parse_queue(text: str) -> list[Row]:
         values = line.removesuffix(SEPARATOR).split(SEPARATOR, len(_QUEUE_FIELDS) - 1)
         if len(values) == len(_QUEUE_FIELDS):
             job_id, state, status, used, nodes, reason, start, partition, work_dir, name = values
-            code, seconds = _wait_status(_integer(status)), clock_seconds(used) or 0
+            code, seconds = _queue_exit_code(status), clock_seconds(used) or 0
             rows.append(Row(job_id, state, code, seconds, nodes, name, reason, start, partition, work_dir))
     return rows
 
@@ -93,8 +93,11 @@ def _integer(text: str) -> int:
     return int(text) if re.fullmatch(r"[0-9]{1,10}", text) else 0
 
 
-def _wait_status(status: int) -> int:
-    status &= 0xFFFF
+def _queue_exit_code(text: str) -> int:
+    """A raw wait status up to 22.05, and as in accounting from 23.02 on."""
+    if ":" in text:
+        return _code_and_signal(text)
+    status = _integer(text) & 0xFFFF
     return _killed_by(os.WTERMSIG(status)) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
 
 

@@ -25,6 +25,8 @@ _RUNNING_STATES = ("RUNNING", "COMPLETING", "SIGNALING", "STAGE_OUT", "RESIZING"
 _NEVER_CLEARS = re.compile(
     r"Partition(Node|Time)Limit|BadConstraints|DependencyNeverSatisfied|InvalidQOS|(Account|QOS)NotAllowed"
     r"|MaxMemPerLimit|(QOS|Assoc)Max\w+Per(Job|Node)(Limit)?|QOSMin\w+"
+    # squeue prints the controller's own words where it has some.
+    r"|Job's (account|QOS) not permitted to use this partition.*"
 )
 _SECONDS_PER_HOUR = 3600
 
@@ -57,7 +59,8 @@ def job_status(
     """`accounted` holds the job's rows and those of its steps, oldest first."""
     runs = [row for row in accounted if not row.is_step and record.owner_id in (None, row.job_id)]
     last_run = deciding_row(list({row.job_id: row for row in runs}.values()), record)
-    account = last_run if last_run and is_final(last_run) else None
+    # Accounting that lags may hold only the run before a requeue, which looks just as final.
+    account = last_run if last_run and is_final(last_run) and len(runs) >= len(record.attempts) else None
     row = deciding_row(queued, record) or account
     if row is None:
         if not (known_id(job, record) or record.cancellation or runs):
@@ -91,7 +94,8 @@ def _final(row: Row, record: Record, accounted: Sequence[Row], account: Row | No
     if state is State.SUCCEEDED:
         # Our batch script exits 0 only for a true success.
         return replace(record.status(state), exit_code=0)
-    if own.state is State.SUCCEEDED and "done" in record.events:
+    # Slurm calls any end after the limit a time-out, also one that it did nothing to bring about.
+    if own.state is State.SUCCEEDED and (state.is_resumable or "done" in record.events):
         return own
     if state in (State.FAILED, State.CANCELLED) and _ran_out_of_memory(record, accounted):
         state, reason = FINAL_STATES["OUT_OF_MEMORY"]
