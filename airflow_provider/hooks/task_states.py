@@ -5,7 +5,7 @@ from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 from airflow_provider.job.identity import Owner
 
 # In each of these, a try is at work on the task's job or will come to adopt or replace it.
-_LIVE_STATES = ("running", "deferred", "scheduled", "queued", "up_for_retry", "restarting")
+ONGOING_STATES = ("running", "deferred", "scheduled", "queued", "up_for_retry")
 
 
 def task_state(dag_id: str, run_id: str, task_id: str, map_index: int) -> str | None:
@@ -17,4 +17,5 @@ def task_state(dag_id: str, run_id: str, task_id: str, map_index: int) -> str | 
 
 
 def is_task_live(owner: Owner) -> bool:
-    return task_state(owner.dag_id, owner.run_id, owner.task_id, owner.map_index) in _LIVE_STATES
+    state = task_state(owner.dag_id, owner.run_id, owner.task_id, owner.map_index)
+    return state in (*ONGOING_STATES, "restarting")

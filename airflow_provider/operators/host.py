@@ -1,18 +1,22 @@
 """The services that the lifecycle gets from Airflow."""
 
+import logging
 import time
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 from airflow.sdk import Context, Variable
+from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time.context import NEVER_EXPIRE
 from airflow.sdk.log import mask_secret
 
 from airflow_provider.backends.base import Backend
 from airflow_provider.hooks.base import find_connection
 from airflow_provider.hooks.registry import connect
+from airflow_provider.hooks.task_states import ONGOING_STATES, task_state
 from airflow_provider.job.identity import Owner
+from airflow_provider.job.status import Cancellation
 from airflow_provider.job.stored import from_json, to_json
 from airflow_provider.lifecycle.state import TaskState
 from airflow_provider.operators.deployment import deployment_id
@@ -20,7 +24,13 @@ from airflow_provider.packaging.git_login import GitLogin
 from airflow_provider.packaging.snapshot import Snapshot, take_snapshot
 from airflow_provider.packaging.sources import Code
 
+log = logging.getLogger(__name__)
+
 STATE_KEY = "gpujobs"
+
+
+class Withdrawn(Exception):
+    """The task was cleared, marked or deleted while this stint ran. The message says which."""
 
 
 class AirflowHost:
@@ -55,9 +65,23 @@ class AirflowHost:
         return self.known_state
 
     def save_state(self, state: TaskState) -> None:
-        if state != self.known_state:
-            self._store.set(STATE_KEY, to_json(state), retention=NEVER_EXPIRE)
-            self.known_state = state
+        if state == self.known_state:
+            return
+        if self.known_state is None or self.known_state.job.run_dir != state.job.run_dir:
+            # The store still takes writes from a task that was marked, and a submit follows this one.
+            self.check_wanted()
+        self._store.set(STATE_KEY, to_json(state), retention=NEVER_EXPIRE)
+        self.known_state = state
+
+    def check_wanted(self) -> None:
+        """Raises Withdrawn. Airflow would tell only at the next heartbeat, and a stint may end before it."""
+        try:
+            state = task_state(*self.task_ids)
+        except AirflowRuntimeError as error:
+            log.warning("The task's state is unknown, so its job counts as wanted: %s", error)
+            return
+        if state not in ONGOING_STATES:
+            raise Withdrawn(Cancellation.for_task_in(state).reason)
 
     def connect(self, conn_id: str | None) -> Backend:
         if conn_id not in self._backends:

@@ -1,21 +1,20 @@
 """One stint of a job task on a worker: drive the lifecycle, and see to the job if the task ends early."""
 
 import logging
+import signal
 import threading
+import time
 from dataclasses import replace
+from typing import NoReturn
 
-from airflow.sdk.exceptions import (
-    AirflowRuntimeError,
-)
+from airflow.sdk.exceptions import AirflowRuntimeError, AirflowTaskTerminated
 
-from airflow_provider.hooks.task_states import task_state
 from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.job.result import JobResult
-from airflow_provider.job.status import Cancellation
 from airflow_provider.lifecycle.lifecycle import Lifecycle, abandon, cancel_or_warn
 from airflow_provider.lifecycle.order import Order
-from airflow_provider.lifecycle.steps import Done, Ending
-from airflow_provider.operators.host import AirflowHost
+from airflow_provider.lifecycle.steps import Done, Ending, Step
+from airflow_provider.operators.host import AirflowHost, Withdrawn
 from airflow_provider.operators.waiting import Waiting
 
 log = logging.getLogger(__name__)
@@ -23,17 +22,19 @@ log = logging.getLogger(__name__)
 MAX_WATCH_ERRORS = 5
 # Airflow sends SIGKILL five seconds after SIGTERM.
 _KILL_WAIT_SECONDS = 2
+_HEARTBEAT_WAIT_SECONDS = 60
 
 
 class Stint:
     def __init__(self, host: AirflowHost) -> None:
         self._host = host
+        self._has_cancelled = False
 
     def run(self, order: Order, waiting: Waiting, ending: Ending | None) -> JobResult:
-        lifecycle = Lifecycle(order, self._host)
-        while not isinstance(step := lifecycle.advance(ending), Done):
-            ending = waiting.wait(step, self._host.started_at)
-        return step.result
+        try:
+            return self._drive(Lifecycle(order, self._host), waiting, ending)
+        except Withdrawn as withdrawn:
+            self._withdraw(withdrawn)
 
     def count_watch_error(self) -> None:
         state = self._host.load_state()
@@ -42,6 +43,8 @@ class Stint:
         self._host.save_state(replace(state, watch_errors=state.watch_errors + 1))
 
     def time_out(self) -> None:
+        # We notice the deadline just before Airflow's own alarm rings, which would cut the cancel short.
+        signal.setitimer(signal.ITIMER_REAL, 0)
         abandon(self._host, "its task passed its execution_timeout")
 
     def fail(self, error: GpuJobsError) -> None:
@@ -51,17 +54,43 @@ class Stint:
 
     def kill(self) -> None:
         """A signal handler calls this, and may have interrupted the holder of a lock. Hence the thread."""
-        thread = threading.Thread(target=self._cancel_unless_restarting, name="gpujobs-kill")
+        thread = threading.Thread(target=self._cancel_if_withdrawn, name="gpujobs-kill")
         thread.start()
         thread.join(_KILL_WAIT_SECONDS)
 
-    def _cancel_unless_restarting(self) -> None:
-        """A worker that shuts down gets the same signal as a task that was cleared or marked."""
+    def _drive(self, lifecycle: Lifecycle, waiting: Waiting, ending: Ending | None) -> JobResult:
+        while not isinstance(step := self._advance(lifecycle, ending), Done):
+            ending = waiting.wait(step, self._host.started_at)
+        return step.result
+
+    def _advance(self, lifecycle: Lifecycle, ending: Ending | None) -> Step:
         try:
-            state = task_state(*self._host.task_ids)
-        except AirflowRuntimeError as error:
-            log.warning("The job is left running, as the task's state is unknown: %s", error)
-            return
-        known = self._host.known_state
-        if known and not known.ended and state not in ("running", "up_for_retry", "deferred"):
-            cancel_or_warn(self._host, known, Cancellation.for_task_in(state).reason)
+            step = lifecycle.advance(ending)
+        except AirflowRuntimeError:
+            # This is how the store answers a task that was cleared.
+            self._host.check_wanted()
+            raise
+        if (known := self._host.known_state) and not known.ended:
+            # Airflow refuses to defer a task that was marked meanwhile, and no trigger would cancel its job.
+            self._host.check_wanted()
+        return step
+
+    def _withdraw(self, withdrawn: Withdrawn) -> NoReturn:
+        self._cancel(withdrawn)
+        log.info("Waiting for Airflow to end this try, as %s.", withdrawn)
+        # If the try ended by itself, Airflow would call failure callbacks, and count a clear as a retry.
+        time.sleep(_HEARTBEAT_WAIT_SECONDS)
+        raise AirflowTaskTerminated(str(withdrawn))
+
+    def _cancel_if_withdrawn(self) -> None:
+        """A worker that shuts down, or was taken for dead, gets the same signal as a task that is cleared."""
+        try:
+            self._host.check_wanted()
+        except Withdrawn as withdrawn:
+            if not self._has_cancelled:
+                self._cancel(withdrawn)
+
+    def _cancel(self, withdrawn: Withdrawn) -> None:
+        if (known := self._host.known_state) and not known.ended:
+            cancel_or_warn(self._host, known, str(withdrawn))
+            self._has_cancelled = True

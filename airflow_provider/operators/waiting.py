@@ -19,6 +19,7 @@ from airflow_provider.lifecycle.lookout import Lookout
 from airflow_provider.lifecycle.steps import Ending, Pause, Watch
 from airflow_provider.triggers.job import JobTrigger
 from airflow_provider.triggers.pause import PauseTrigger
+from airflow_provider.triggers.settling import SETTLE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ class Waiting:
 
     def wait(self, step: Watch | Pause, started_at: float) -> Ending | None:
         time_left = self._time_left(started_at)
-        if self.trigger_path:
+        if self.trigger_path and (time_left is None or time_left.total_seconds() > SETTLE_SECONDS):
             trigger = _trigger(self.trigger_path, step)
             raise TaskDeferred(trigger=trigger, method_name="execute_complete", timeout=time_left)
         sleep = partial(self._sleep, started_at)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseSensorOperator, Context
 from airflow.sdk.exceptions import (
@@ -13,9 +13,13 @@ from airflow.sdk.exceptions import (
 )
 
 from airflow_provider.job.errors import GpuJobsError, Outage
-from airflow_provider.job.identity import parse_job
+from airflow_provider.job.identity import JobRef, parse_job
 from airflow_provider.job.result import JobFailed, JobResult
+from airflow_provider.job.status import JobStatus, State
 from airflow_provider.job.values import parse_bool, parse_poll_interval
+
+if TYPE_CHECKING:
+    from airflow_provider.backends.base import Backend
 
 
 class JobSensor(BaseSensorOperator):
@@ -61,7 +65,7 @@ class JobSensor(BaseSensorOperator):
     def _wait_for_result(self, context: Context, event: Mapping[str, Any] | None) -> JobResult:
         from airflow_provider.hooks.registry import connect
         from airflow_provider.lifecycle.outcome import collect
-        from airflow_provider.lifecycle.steps import Watch
+        from airflow_provider.lifecycle.steps import Ending, Watch
         from airflow_provider.operators.host import read_secret, started_at
         from airflow_provider.operators.waiting import JOB_TRIGGER, Waiting, read_ending
 
@@ -70,7 +74,7 @@ class JobSensor(BaseSensorOperator):
         watch = Watch(self.conn_id, job, parse_poll_interval("poll_interval", self.poll_interval))
         timeout = min(timedelta(seconds=self.timeout), self.execution_timeout or timedelta.max)
         waiting = Waiting(JOB_TRIGGER if parse_bool("deferrable", self.deferrable) else None, timeout)
-        ending = read_ending(event)
+        ending: Ending | None = read_ending(event) or Ending(job, _final_status(backend, job))
         while True:
             try:
                 if ending and ending.status:
@@ -78,3 +82,12 @@ class JobSensor(BaseSensorOperator):
             except Outage as error:
                 self.log.warning("The job has ended. Waiting to fetch its result. %s", error)
             ending = waiting.wait(watch, started_at(context))
+
+
+def _final_status(backend: "Backend", job: JobRef) -> JobStatus | None:
+    """A job that has already ended needs no deferral. A wrong password fails here, and not after a wait."""
+    try:
+        status = backend.poll([job])[job]
+    except Outage:
+        return None
+    return status if status and not status.state.is_live and status.state is not State.LOST else None

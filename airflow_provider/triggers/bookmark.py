@@ -23,13 +23,17 @@ class Bookmark:
     job: str
     progress: Progress = field(default_factory=Progress)
     first_shown_by: dict[str, LogPosition] = field(default_factory=dict)
+    # The triggerer that took the job over last.
+    holder: str | None = None
 
     def opened_by(self, triggerer: str) -> "Bookmark":
         """A triggerer that meets a try again empties its log file, so it must repeat what that held."""
         if triggerer in self.first_shown_by:
             position = self.first_shown_by[triggerer]
-            return replace(self, progress=replace(self.progress, position=position, last_news=""))
-        return replace(self, first_shown_by={**self.first_shown_by, triggerer: self.progress.position})
+            progress = replace(self.progress, position=position, last_news="")
+            return replace(self, progress=progress, holder=triggerer)
+        first_shown_by = {**self.first_shown_by, triggerer: self.progress.position}
+        return replace(self, first_shown_by=first_shown_by, holder=triggerer)
 
 
 def load_bookmark(task_instance: Any, job: str) -> Bookmark:

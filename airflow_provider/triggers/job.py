@@ -9,19 +9,24 @@ from typing import Any, Self
 from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_provider.hooks.task_states import task_state
+from airflow_provider.hooks.task_states import ONGOING_STATES, task_state
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.status import Cancellation
 from airflow_provider.job.stored import to_json
 from airflow_provider.job.values import DEFAULT_POLL_SECONDS
 from airflow_provider.lifecycle.follower import Follower
 from airflow_provider.lifecycle.lookout import Probe
-from airflow_provider.lifecycle.steps import Watch
-from airflow_provider.triggers.bookmark import load_bookmark, save_bookmark
+from airflow_provider.lifecycle.steps import Ending, Watch
+from airflow_provider.triggers.bookmark import Bookmark, load_bookmark, save_bookmark
+from airflow_provider.triggers.settling import settle_seconds, triggerer_of
 from airflow_provider.triggers.watcher import watcher_for
 
 KILL_PATIENCE_SECONDS = 3600
 _LINES_BETWEEN_YIELDS = 50
+# A round that is this late may have been frozen for so long that Airflow moved the trigger.
+_LATE_SECONDS = 5
+# Airflow ends a trigger that it moved well within this time.
+_MOVED_WAIT_SECONDS = 30
 
 # The event loop holds its tasks only weakly.
 _kills: set[asyncio.Task[None]] = set()
@@ -60,30 +65,59 @@ class JobTrigger(BaseTrigger):
         return f"{type(self).__module__}.{type(self).__name__}", _arguments(self._watch)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        watch, watcher = self._watch, watcher_for(self._watch.conn_id)
-        triggerer = str(getattr(self, "triggerer_job_id", None))
-        bookmark = await asyncio.to_thread(load_bookmark, self.task_instance, watch.job.name)
-        bookmark = bookmark.opened_by(triggerer)
-        follower = Follower(watch, bookmark.progress)
-        while not follower.ending:
-            sight = await watcher.see(follower.probe, watch.poll_interval)
-            await self._say(follower.see(sight, time.time()))
-            if follower.progress != bookmark.progress:
-                bookmark = replace(bookmark, progress=follower.progress)
-                await asyncio.to_thread(save_bookmark, self.task_instance, bookmark)
+        following = asyncio.create_task(self._follow())
+        try:
+            await asyncio.sleep(settle_seconds(self))
+            await asyncio.wait([following])
+        finally:
+            following.cancel()
+        event = TriggerEvent(to_json(following.result()))
         self._has_fired = True
-        yield TriggerEvent(
-            to_json(replace(follower.ending, erasable_from=bookmark.first_shown_by[triggerer]))
-        )
+        yield event
 
     async def on_kill(self) -> None:
         if self._has_fired or not self._watch.owns_job:
             return
-        # Airflow interrupts on_kill within a second, so the work goes on in a task of its own.
+        # Airflow interrupts on_kill and closes the log within a second. So this is said before it is known,
+        # and the work goes on in a task of its own.
+        job = self._watch.job.job_id or self._watch.job.name
+        self.log.info("Job %s will be cancelled, unless another triggerer has taken it over.", job)
         kill = asyncio.create_task(self._cancel_unless_moved())
         _kills.add(kill)
         kill.add_done_callback(_kills.discard)
         await asyncio.shield(kill)
+
+    @property
+    def _triggerer(self) -> str:
+        return str(triggerer_of(self))
+
+    async def _follow(self) -> Ending:
+        bookmark = await self._save((await self._load()).opened_by(self._triggerer))
+        watch, follower = self._watch, Follower(self._watch, bookmark.progress)
+        last_round = time.time()
+        while not follower.ending:
+            sight = await watcher_for(watch.conn_id).see(follower.probe, watch.poll_interval)
+            is_late, last_round = time.time() - last_round > watch.poll_interval + _LATE_SECONDS, time.time()
+            if is_late and (await self._load()).holder not in (None, self._triggerer):
+                bookmark = await self._stand_back()
+                follower = Follower(watch, bookmark.progress)
+                continue
+            await self._say(follower.see(sight, time.time()))
+            if follower.progress != bookmark.progress:
+                bookmark = await self._save(replace(bookmark, progress=follower.progress))
+        return replace(follower.ending, erasable_from=bookmark.first_shown_by.get(self._triggerer))
+
+    async def _stand_back(self) -> Bookmark:
+        """Another triggerer relays the log. If this trigger lives on, Airflow has given the job back."""
+        await asyncio.sleep(_MOVED_WAIT_SECONDS)
+        return await self._save(replace(await self._load(), holder=self._triggerer))
+
+    async def _load(self) -> Bookmark:
+        return await asyncio.to_thread(load_bookmark, self.task_instance, self._watch.job.name)
+
+    async def _save(self, bookmark: Bookmark) -> Bookmark:
+        await asyncio.to_thread(save_bookmark, self.task_instance, bookmark)
+        return bookmark
 
     async def _say(self, lines: list[str]) -> None:
         for count, line in enumerate(lines, 1):
@@ -92,16 +126,23 @@ class JobTrigger(BaseTrigger):
                 await asyncio.sleep(0)
 
     async def _cancel_unless_moved(self) -> None:
-        """Airflow also kills a trigger that it moves to another triggerer. Then the task stays deferred."""
+        """Airflow also kills a trigger that it moves to another triggerer."""
         if (ti := self.task_instance) is None:
             return
         try:
             state = await asyncio.to_thread(task_state, ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
+            is_moved = await self._is_moved(state)
         except AirflowRuntimeError as error:
             self.log.warning("The job is left running, as the task's state is unknown: %s", error)
             return
-        if state != "deferred":
+        if not is_moved:
             await self._cancel(Cancellation.for_task_in(state))
+
+    async def _is_moved(self, state: str | None) -> bool:
+        """A task that is on its way to a worker was cleared, unless another triggerer sent it there."""
+        if state == "deferred":
+            return True
+        return state in ONGOING_STATES and (await self._load()).holder != self._triggerer
 
     async def _cancel(self, cancellation: Cancellation) -> None:
         watch = self._watch

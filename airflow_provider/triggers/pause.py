@@ -7,6 +7,8 @@ from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_provider.triggers.settling import settle_seconds
+
 
 class PauseTrigger(BaseTrigger):
     def __init__(self, until: float) -> None:
@@ -17,5 +19,5 @@ class PauseTrigger(BaseTrigger):
         return f"{__name__}.PauseTrigger", {"until": self.until}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        await asyncio.sleep(self.until - time.time())
+        await asyncio.sleep(max(self.until - time.time(), settle_seconds(self)))
         yield TriggerEvent({})

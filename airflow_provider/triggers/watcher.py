@@ -40,8 +40,13 @@ class Watcher:
         if self._task is None or self._task.done():
             # In the caller's context, whatever the watcher logs would land in that one task's log.
             self._task = asyncio.create_task(self._serve(), context=contextvars.Context())
+        serving = self._task
         try:
-            return (await turn).result()[probe]
+            await asyncio.wait([turn, serving], return_when=asyncio.FIRST_COMPLETED)
+            if not turn.done():
+                # The watcher has crashed, and no round would ever come.
+                serving.result()
+            return turn.result().result()[probe]
         finally:
             self._requests.pop(turn, None)
 
@@ -70,8 +75,7 @@ class Watcher:
         await asyncio.wait([result])
         for turn in requests:
             self._requests.pop(turn, None)
-            if not turn.done():
-                turn.set_result(result)
+            turn.set_result(result)
 
 
 _watchers: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str | None, Watcher]] = WeakKeyDictionary()
