@@ -107,13 +107,32 @@ class SlurmCluster(Service):
         rows = self.run("sacct", "-aDXnP", "--starttime=now-1days", fields).splitlines()
         return [job for job in map(_recorded_job, rows) if name_contains in job.name]
 
+    def assert_recorded(self, name_contains, *states):
+        """Wait until accounting holds these runs and no others, and return them."""
+
+        def found():
+            return [job.state for job in self.jobs(name_contains)]
+
+        wait_until(
+            lambda: found() == list(states), 180, interval=0.5, explain=lambda: f"{found()}, not {states}"
+        )
+        return self.jobs(name_contains)
+
+    def add_qos(self, name, *limits):
+        """Limits bind only with `AccountingStorageEnforce=limits`."""
+        self.run("sacctmgr", "-i", "add", "qos", name, *limits)
+        self.run("sacctmgr", "-i", "modify", "user", self.user, "set", f"qos+={name}")
+
     def queue(self, name_contains=""):
         """The jobs that have not finished."""
         rows = self.run("squeue", "--all", "--noheader", "--format=%i|%T|%N|%r|%j").splitlines()
         jobs = [QueuedJob(*row.split("|", 4)) for row in rows]
         return [job for job in jobs if name_contains in job.name]
 
-    def start_controller(self):
+    def start_controller(self, *, forgetting=False):
+        """`forgetting` drops every job, and hands out their ids again."""
+        for path in self.sandbox.path.glob("state/job_state*") if forgetting else ():
+            path.unlink()
         self.sandbox.spawn("slurmctld", "slurmctld", "-D", env=self.env)
         self.sandbox.wait_ready("slurmctld", lambda: "is UP" in self.run("scontrol", "ping", check=False))
 
