@@ -76,7 +76,11 @@ class Faults:
         self._airflow.start_component("triggerer")
 
     def restart_triggerer(self):
-        self._airflow.stop_component("triggerer")
+        try:
+            self._airflow.stop_component("triggerer")
+        except TimeoutError:
+            self.tally["triggerer ignored SIGTERM"] += 1
+            self._airflow.kill_component("triggerer")
         self._airflow.start_component("triggerer")
 
     def _outage(self, stop, start):
