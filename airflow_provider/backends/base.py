@@ -1,7 +1,7 @@
 """What the lifecycle needs from a place that runs jobs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -12,6 +12,8 @@ from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import Cancellation, JobStatus
 from airflow_provider.packaging.snapshot import Snapshot
 
+LOG_TAIL_BYTES = 16 * 1024
+
 
 @dataclass(frozen=True)
 class Submission:
@@ -19,6 +21,15 @@ class Submission:
     run_dir: str
     info: RunInfo
     secret_values: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class Upload:
+    """Code on its way through data movers. `poll` and `cancel` take `job`. This is a stored format."""
+
+    job: JobRef
+    digest: str
+    timeout: float
 
 
 @dataclass(frozen=True)
@@ -95,17 +106,26 @@ class Backend(ABC):
     def describe(self) -> str:
         """Prove that the connection works, and say what it leads to."""
 
-    def check(self, spec: JobSpec) -> None:  # noqa: B027 - a scheduler refuses for itself
-        """Raise InvalidJob for what this backend cannot run. Makes no call."""
+    @abstractmethod
+    def check(self, spec: JobSpec) -> None:
+        """Raise InvalidJob for what this backend cannot run, before anything is sent."""
 
     def check_job(self, job: JobRef) -> None:  # noqa: B027 - a scheduler knows any job by its id
         """Raise InvalidJob if this backend cannot look such a job up. Makes no call."""
 
     @abstractmethod
-    def ship_code(self, snapshot: Snapshot) -> None: ...
+    def ship_code(
+        self, snapshot: Snapshot, spec: JobSpec, owner: Owner, announce: Callable[[Upload], None]
+    ) -> Upload | None:
+        """Returns nothing if the code is there now. An upload that goes on is announced before it starts."""
+
+    def finish_upload(self, upload: Upload) -> bool:
+        """For an upload that `poll` no longer finds live. False asks for `ship_code` again."""
+        return True
 
     @abstractmethod
-    def run_dir(self, name: str) -> str: ...
+    def new_run_dir(self, owner: Owner) -> str:
+        """Its name holds a fresh token, by which the job can be found."""
 
     @abstractmethod
     def checkpoint_dir(self, owner: Owner, chosen: str | None) -> str: ...
@@ -119,7 +139,8 @@ class Backend(ABC):
         """`None` stands for a run that was never submitted. The number of calls does not grow with `jobs`."""
 
     @abstractmethod
-    def read_logs(self, ranges: Sequence[LogRange]) -> Sequence[LogChunk]: ...
+    def read_logs(self, ranges: Sequence[LogRange]) -> Sequence[LogChunk | None]:
+        """`None` for a log that could not be read this time."""
 
     @abstractmethod
     def cancel(self, job: JobRef, cancellation: Cancellation) -> None:

@@ -8,8 +8,8 @@ from airflow.sdk import BaseHook, Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_provider.backends.base import Backend
-from airflow_provider.backends.rundir.backend import DEFAULT_ROOT_DIR, Roots
 from airflow_provider.job.errors import GpuJobsError, InvalidJob
+from airflow_provider.job.layout import DEFAULT_ROOT_DIR, Roots
 from airflow_provider.job.values import is_blank, parse_line, parse_text
 
 

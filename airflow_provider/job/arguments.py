@@ -6,6 +6,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from airflow_provider.job.cloud import PlatformSecret, parse_json_object, parse_mounts, parse_platform_secret
 from airflow_provider.job.configs import parse_configs
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.flags import parse_flags
@@ -83,14 +84,16 @@ def _env(field: str, value: object) -> Mapping[str, str]:
     return {name: parse_word(f"{field}[{name!r}]", text) for name, text in named.items() if text is not None}
 
 
-def _secrets(field: str, value: object) -> Mapping[str, str]:
+def _secrets(field: str, value: object) -> Mapping[str, str | PlatformSecret]:
     return {
         _variable_name(field, name): _secret_key(f"{field}[{name!r}]", key)
         for name, key in parse_mapping(field, value).items()
     }
 
 
-def _secret_key(field: str, value: object) -> str:
+def _secret_key(field: str, value: object) -> str | PlatformSecret:
+    if isinstance(value, Mapping):
+        return parse_platform_secret(field, value)
     key = without_markers(field, parse_text(field, value)).strip()
     if not key or "\n" in key:
         # It is not quoted: someone may have put the secret itself there.
@@ -169,4 +172,11 @@ READERS: Mapping[str, Callable[[str, object], object]] = {
     "job_name_prefix": _trimmed_line,
     "sbatch": parse_flags,
     "srun": parse_flags,
+    "image": _trimmed_line,
+    "mounts": parse_mounts,
+    "custom_spec": parse_json_object,
+    # DGX Cloud
+    "project": _trimmed_line,
+    # Lepton
+    "node_group": _trimmed_line,
 }

@@ -4,6 +4,14 @@ from dataclasses import dataclass, field
 
 from airflow_provider.job.identity import Owner
 
+DEFAULT_ROOT_DIR = "~/.gpujobs"
+
+
+@dataclass(frozen=True)
+class Roots:
+    root_dir: str = DEFAULT_ROOT_DIR
+    checkpoint_root: str | None = None
+
 
 @dataclass(frozen=True)
 class RunInfo:

@@ -16,6 +16,7 @@ _CUT_SHORT = {
     "out_of_memory": (State.OUT_OF_MEMORY, "it ran out of memory"),
 }
 _FAULTS = {
+    "code_gone": "its code was no longer in the store",
     "damaged_code": "its code was changed after it was submitted",
     "host_setup": "host_setup failed",
     "ranks_late": "some ranks were still running when srun's --wait ran out after the first one ended",
@@ -40,8 +41,12 @@ class Attempt:
         return _number(self.start, "gpus") or 0
 
     @property
+    def began(self) -> int | None:
+        return _number(self.start, "time")
+
+    @property
     def seconds(self) -> int | None:
-        began, ended = _number(self.start, "time"), _number(self.end or {}, "time")
+        began, ended = self.began, _number(self.end or {}, "time")
         return None if began is None or ended is None else ended - began
 
 
@@ -81,6 +86,7 @@ class Record:
             reason=reason,
             exit_code=None if state.is_live else _number(self.events.get("end", {}), "exit"),
             attempt=_number(start, "attempt"),
+            has_log=bool(self.attempts),
             nodes=start.get("nodes", ""),
             gpu_hours=self.gpu_hours(),
             cancellation=self.cancellation,

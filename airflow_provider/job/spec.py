@@ -6,7 +6,9 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from datetime import timedelta
+from typing import Any
 
+from airflow_provider.job.cloud import Mounts, PlatformSecret
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.flags import Flags
 from airflow_provider.job.launchers import Launcher
@@ -48,7 +50,7 @@ class JobSpec:
     memory: int | None = None
     time_limit: timedelta | None = None
     env: Mapping[str, str] = field(default_factory=dict)
-    secrets: Mapping[str, str] = field(default_factory=dict)
+    secrets: Mapping[str, str | PlatformSecret] = field(default_factory=dict)
     configs: Mapping[str, str] = field(default_factory=dict)
     setup: str = ""
     host_setup: str = ""
@@ -65,6 +67,13 @@ class JobSpec:
     job_name_prefix: str = ""
     sbatch: Flags = field(default_factory=dict)
     srun: Flags = field(default_factory=dict)
+    image: str | None = None
+    mounts: Mounts = ()
+    custom_spec: Mapping[str, Any] = field(default_factory=dict)
+    # DGX Cloud
+    project: str | None = None
+    # Lepton
+    node_group: str | None = None
 
     def __post_init__(self) -> None:
         if self.launcher:
@@ -88,6 +97,14 @@ class JobSpec:
                 raise InvalidJob(
                     f"{name} needs a task that waits. Drop it, or drop wait_for_completion=False."
                 )
+
+    @property
+    def variable_secrets(self) -> Mapping[str, str]:
+        return {name: key for name, key in self.secrets.items() if isinstance(key, str)}
+
+    @property
+    def platform_secrets(self) -> Mapping[str, PlatformSecret]:
+        return {name: held for name, held in self.secrets.items() if isinstance(held, PlatformSecret)}
 
     @property
     def processes_per_node(self) -> int:

@@ -54,4 +54,7 @@ class JobStatus:
     gpu_hours: float = 0.0
     start_estimate: str = ""
     never_starts: bool = False
+    has_log: bool = False
+    # It found its code purged, and ran nothing.
+    code_gone: bool = False
     cancellation: Cancellation | None = None

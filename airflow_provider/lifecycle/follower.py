@@ -57,7 +57,7 @@ class Follower:
             lines += self._log_lines(sight.chunk, now)
         if status and status.state.is_live:
             self._lost_since = None
-            lines += self._cancel_if_stuck(status, now)
+            lines += self._cancel_if_stuck(status, now, saw_log=bool(sight.chunk) or not status.has_log)
         elif not status or status.state is not State.LOST or self._has_stayed_lost(sight.lost_after, now):
             self.ending = Ending(self._watch.job, status, self.progress.position)
         return lines
@@ -90,12 +90,12 @@ class Follower:
         self._lost_since = self._lost_since or now
         return now - self._lost_since >= grace
 
-    def _cancel_if_stuck(self, status: JobStatus, now: float) -> list[str]:
+    def _cancel_if_stuck(self, status: JobStatus, now: float, saw_log: bool) -> list[str]:
         self._keep_time(status, now)
         if not self._watch.owns_job or now - self._cancelled_at < CANCEL_AGAIN_SECONDS:
             return []
         # A job that is marked as cancelled and lives on has missed its cancel.
-        self._cancellation = status.cancellation or self._reason_to_cancel(status, now)
+        self._cancellation = status.cancellation or self._reason_to_cancel(status, now, saw_log)
         if self._cancellation and not status.cancellation:
             return [f"Cancelling job {status.job_id}: {self._cancellation.reason}."]
         return []
@@ -109,13 +109,13 @@ class Follower:
             since = progress.pending_since or first_queued or now
             self.progress = replace(progress, pending_since=since, quiet_since=None)
 
-    def _reason_to_cancel(self, status: JobStatus, now: float) -> Cancellation | None:
+    def _reason_to_cancel(self, status: JobStatus, now: float, saw_log: bool) -> Cancellation | None:
         watch, progress = self._watch, self.progress
         if status.never_starts:
             return Cancellation(f"it can never start ({status.reason})", permanent=True)
         if limit := _passed(watch.pending_timeout, progress.pending_since, now):
             return Cancellation(f"it was still queued after pending_timeout ({limit})")
-        if limit := _passed(watch.stall_timeout, progress.quiet_since, now):
+        if saw_log and (limit := _passed(watch.stall_timeout, progress.quiet_since, now)):
             return Cancellation(f"it printed nothing for stall_timeout ({limit})")
         return None
 

@@ -57,6 +57,8 @@ def relay_to_end(backend: Backend, job: JobRef, position: LogPosition) -> Iterat
     """The remaining lines of a job that is gone."""
     while job.run_dir and not position.is_capped:
         [chunk] = backend.read_logs([LogRange(job, position.offset, READ_BYTES)])
+        if chunk is None:
+            return
         is_last = position.offset <= chunk.size <= position.offset + len(chunk.data)
         relayed = relay(job, position, chunk, is_last=is_last)
         yield from relayed.lines

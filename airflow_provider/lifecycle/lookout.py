@@ -75,7 +75,7 @@ def _round(backend: Backend, probes: Collection[Probe]) -> Mapping[Probe, Sight]
     readers = [
         probe
         for probe in probes
-        if probe.log_offset is not None and (status := statuses[probe.job]) and status.attempt
+        if probe.log_offset is not None and (status := statuses[probe.job]) and status.has_log
     ]
     share = min(READ_BYTES, max(2 * MAX_LINE_BYTES, LOG_BYTES_PER_ROUND // max(len(readers), 1)))
     ranges = [

@@ -79,11 +79,11 @@ class Submitter:
             detached=order.detached,
             code_digest=pin.digest,
             commits=dict(pin.commits),
-            secret_keys=tuple(order.spec.secrets.values()),
+            secret_keys=tuple(order.spec.variable_secrets.values()),
         )
         return TaskState(
             conn_id=order.conn_id,
-            job=JobRef(backend.run_dir(owner.new_run_name())),
+            job=JobRef(backend.new_run_dir(owner)),
             info=info,
             try_number=host.try_number,
             generation=host.generation,
@@ -101,7 +101,7 @@ class Submitter:
     def _secrets(self) -> Mapping[str, str]:
         if self._secret_values is None:
             self._secret_values = {
-                name: self._secret(name, key) for name, key in self._order.spec.secrets.items()
+                name: self._secret(name, key) for name, key in self._order.spec.variable_secrets.items()
             }
         return self._secret_values
 

@@ -1,6 +1,5 @@
 """A job is alive while one of its processes holds the lock in its run directory. No process id is trusted."""
 
-import math
 import shlex
 import sys
 from collections.abc import Collection, Mapping
@@ -9,17 +8,17 @@ from pathlib import Path
 
 from airflow_provider.backends.base import Submission
 from airflow_provider.backends.rundir import reading
-from airflow_provider.backends.rundir.backend import Roots, RunDirBackend
-from airflow_provider.backends.runner.render import job_script
+from airflow_provider.backends.rundir.backend import RunDirBackend
+from airflow_provider.backends.runner.render import job_script, supervisor_values
 from airflow_provider.backends.shell.process import ProcessShell
 from airflow_provider.job.errors import GpuJobsError, InvalidJob
 from airflow_provider.job.identity import JobRef
+from airflow_provider.job.layout import Roots
 from airflow_provider.job.record import Record
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import JobStatus, State
 
 MAX_TASKS = 256
-KILL_WAIT_SECONDS = 10
 
 _READ_LOCKS = r"""
 while IFS= read -rd '' run; do
@@ -40,6 +39,7 @@ class LocalBackend(RunDirBackend):
         return f"Jobs run as {self._shell.label}, under {self._check_root()}."
 
     def check(self, spec: JobSpec) -> None:
+        super().check(spec)
         if (spec.nodes or 1) * (spec.tasks_per_node or 1) > MAX_TASKS:
             raise InvalidJob(f"nodes times tasks_per_node is above {MAX_TASKS}, the limit on one machine.")
 
@@ -50,15 +50,8 @@ class LocalBackend(RunDirBackend):
             )
 
     def job_script(self, submission: Submission) -> str:
-        spec = submission.spec
-        return job_script(
-            "local/job.sh.j2",
-            submission,
-            node_count=spec.nodes or 1,
-            task_count=spec.tasks_per_node or 1,
-            seconds=math.ceil(spec.time_limit.total_seconds()) if spec.time_limit else None,
-            kill_wait=KILL_WAIT_SECONDS,
-        )
+        values = supervisor_values(submission.spec)
+        return job_script("local/job.sh.j2", submission, shares_gpus=True, **values)
 
     def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
         runs = reading.path_list(str(job.run_dir) for job in jobs)

@@ -1,15 +1,14 @@
 """Everything about a run that needs no scheduler."""
 
 import base64
-import logging
 import posixpath
 import shlex
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 
 from airflow_provider.backends.base import (
+    LOG_TAIL_BYTES,
     Backend,
     Inventory,
     LogChunk,
@@ -18,25 +17,23 @@ from airflow_provider.backends.base import (
     PredecessorOpen,
     Removal,
     Submission,
+    Upload,
 )
 from airflow_provider.backends.rundir import inventory, reading
-from airflow_provider.backends.rundir.files import archive, run_files
-from airflow_provider.backends.runner.render import render
+from airflow_provider.backends.runner.files import archive, parse_info, run_files, show_scripts
+from airflow_provider.backends.runner.render import render, secrets_script
 from airflow_provider.backends.shell.base import Reply, Shell, shell_path
 from airflow_provider.backends.store.code_store import CodeStore
 from airflow_provider.backends.store.scripts import CHECKOUT_CODE
-from airflow_provider.job.errors import CodeGone, GpuJobsError, Outage, Refused
+from airflow_provider.job.errors import CodeGone, GpuJobsError, InvalidJob, Outage, Refused
 from airflow_provider.job.identity import JobRef, Owner
-from airflow_provider.job.layout import RunLayout
+from airflow_provider.job.layout import Roots, RunLayout
 from airflow_provider.job.record import cancellation_line
 from airflow_provider.job.result import MAX_RESULT_BYTES
+from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import Cancellation
 from airflow_provider.packaging.snapshot import Snapshot
 
-log = logging.getLogger(__name__)
-
-DEFAULT_ROOT_DIR = "~/.gpujobs"
-LOG_TAIL_BYTES = 16 * 1024
 # Making the code directory prints nothing, and takes a while on a slow file system.
 _SUBMIT_TIMEOUT = 900
 
@@ -46,12 +43,6 @@ class SubmitExit(IntEnum):
     PREDECESSOR = 67
     CANCELLED = 68
     NOT_STARTED = 69
-
-
-@dataclass(frozen=True)
-class Roots:
-    root_dir: str = DEFAULT_ROOT_DIR
-    checkpoint_root: str | None = None
 
 
 class RunDirBackend(Backend):
@@ -74,8 +65,22 @@ class RunDirBackend(Backend):
     def _stop(self, job: JobRef) -> None:
         """Stop a job whose run is already marked as cancelled."""
 
-    def ship_code(self, snapshot: Snapshot) -> None:
+    def check(self, spec: JobSpec) -> None:
+        for name in ("image", "mounts"):
+            if getattr(spec, name):
+                raise InvalidJob(
+                    f"{name} works only on the clouds, and this job would run without it. Drop it."
+                )
+        if held := next(iter(spec.platform_secrets), None):
+            raise InvalidJob(f"secrets[{held!r}] names a cloud's secret. Here it must be a Variable's key.")
+
+    def ship_code(
+        self, snapshot: Snapshot, spec: JobSpec, owner: Owner, announce: Callable[[Upload], None]
+    ) -> None:
         self._store.ship(snapshot)
+
+    def new_run_dir(self, owner: Owner) -> str:
+        return self.run_dir(owner.new_run_name())
 
     def run_dir(self, name: str) -> str:
         return f"{self._absolute(self._roots.root_dir)}/runs/{name}"
@@ -86,10 +91,9 @@ class RunDirBackend(Backend):
 
     def submit(self, submission: Submission) -> str:
         files = run_files(submission, self.job_script(submission))
-        log.info("::group::The job's scripts, in %s", submission.run_dir)
-        for name in ("command.sh", "job.sh"):
-            log.info("%s:\n%s", name, files[name].encode(errors="replace").decode())
-        log.info("::endgroup::")
+        show_scripts(submission, files)
+        if submission.spec.secrets:
+            files["secrets.sh"] = secrets_script(submission.secret_values)
         reply = self._shell.run(self._submit_script(submission), [archive(files)], timeout=_SUBMIT_TIMEOUT)
         said = dict(line.partition(" ")[::2] for line in reply.stdout.decode(errors="replace").splitlines())
         if reply.exit_code == 0:
@@ -126,7 +130,7 @@ class RunDirBackend(Backend):
         """
         answer = self._shell.check(script, doing="read the job's result")
         result, log_tail, info = map(base64.b64decode, answer.splitlines())
-        return Outputs(result, log_tail, reading.parse_info(info))
+        return Outputs(result, log_tail, parse_info(info))
 
     def inventory(self) -> Inventory:
         return inventory.take_inventory(self._shell, self._absolute(self._roots.root_dir))

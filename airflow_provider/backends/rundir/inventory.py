@@ -6,7 +6,8 @@ from datetime import timedelta
 from pathlib import PurePosixPath
 
 from airflow_provider.backends.base import Inventory, Removal, StoredRun, StoredTask
-from airflow_provider.backends.rundir.reading import parse_info, path_list
+from airflow_provider.backends.rundir.reading import path_list
+from airflow_provider.backends.runner.files import parse_info
 from airflow_provider.backends.runner.render import render
 from airflow_provider.backends.shell.base import Shell
 from airflow_provider.backends.store.scripts import RECEIVE_CODE

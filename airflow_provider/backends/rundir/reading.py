@@ -1,15 +1,10 @@
 """Scripts that read many run directories in one call, and the parsers of their answers."""
 
 import base64
-import json
 from collections.abc import Iterable, Sequence
 
-from pydantic import ValidationError
-
 from airflow_provider.backends.base import LogChunk
-from airflow_provider.job.layout import RunInfo
 from airflow_provider.job.record import Record, parse_record
-from airflow_provider.job.stored import from_json
 
 # Only builtins run for each job. Paths come on standard input, each ended by NUL.
 READ_RECORDS = r"""
@@ -61,11 +56,3 @@ def parse_chunks(answer: bytes, offsets: Sequence[int]) -> list[LogChunk]:
         # The log may have grown since its size was read, and NFS may tell an old size.
         chunks.append(LogChunk(data, max(int(size), offset + len(data) if data else 0)))
     return chunks
-
-
-def parse_info(text: bytes) -> RunInfo | None:
-    """`None` for a directory that is not a whole run."""
-    try:
-        return from_json(RunInfo, json.loads(text))
-    except (json.JSONDecodeError, UnicodeDecodeError, ValidationError):
-        return None

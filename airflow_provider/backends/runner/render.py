@@ -1,7 +1,8 @@
 """Fill the templates of a run's scripts."""
 
+import math
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 import jinja2
@@ -12,8 +13,7 @@ from airflow_provider.job.layout import RunLayout
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.variables import shell_word
 
-# A line of a longer secret that is shorter than this, such as a brace, gives nothing away.
-_SHORTEST_MASKED_LINE = 4
+KILL_WAIT_SECONDS = 10
 
 
 @cache
@@ -64,12 +64,14 @@ def command_script(spec: JobSpec) -> str:
 
 
 def secrets_script(values: Mapping[str, str]) -> str:
-    return render("runner/secrets.sh.j2", secrets=values, masks=_masks(values.values()))
+    return render("runner/secrets.sh.j2", secrets=values)
 
 
-def _masks(secrets: Iterable[str]) -> list[str]:
-    masks: set[str] = set()
-    for secret in secrets:
-        lines = [line.strip() for line in secret.strip().splitlines()]
-        masks.update(line for line in lines if len(lines) == 1 or len(line) >= _SHORTEST_MASKED_LINE)
-    return sorted(masks, key=lambda mask: (-len(mask), mask))
+def supervisor_values(spec: JobSpec) -> dict[str, object]:
+    """For a template that includes runner/supervisor.sh.j2."""
+    return {
+        "node_count": spec.nodes or 1,
+        "task_count": spec.tasks_per_node or 1,
+        "seconds": math.ceil(spec.time_limit.total_seconds()) if spec.time_limit else None,
+        "kill_wait": KILL_WAIT_SECONDS,
+    }

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from airflow_provider.backends.base import Submission
 from airflow_provider.backends.rundir import reading
-from airflow_provider.backends.rundir.backend import Roots, RunDirBackend
+from airflow_provider.backends.rundir.backend import RunDirBackend
 from airflow_provider.backends.runner.render import job_script
 from airflow_provider.backends.shell.base import Shell
 from airflow_provider.backends.slurm import request, verdict
@@ -18,6 +18,7 @@ from airflow_provider.backends.slurm.settings import SlurmSettings
 from airflow_provider.job.errors import GpuJobsError, InvalidJob, Outage, Refused
 from airflow_provider.job.flags import Flags, flag_words
 from airflow_provider.job.identity import TOKEN_LENGTH, JobRef
+from airflow_provider.job.layout import Roots
 from airflow_provider.job.record import Record
 from airflow_provider.job.status import JobStatus
 

@@ -2,11 +2,18 @@
 
 import io
 import json
+import logging
 import tarfile
+from collections.abc import Mapping
+
+from pydantic import ValidationError
 
 from airflow_provider.backends.base import Submission
-from airflow_provider.backends.runner.render import command_script, secrets_script, task_script
-from airflow_provider.job.stored import to_json
+from airflow_provider.backends.runner.render import command_script, task_script
+from airflow_provider.job.layout import RunInfo
+from airflow_provider.job.stored import from_json, to_json
+
+log = logging.getLogger(__name__)
 
 _PRIVATE = ("secrets.sh",)
 
@@ -22,11 +29,17 @@ def run_files(submission: Submission, job_script: str) -> dict[str, str]:
         "job.log": "",
         "state/record": "",
         **{f"configs/{name}": text for name, text in spec.configs.items()},
-        **({"secrets.sh": secrets_script(submission.secret_values)} if spec.secrets else {}),
     }
 
 
-def archive(files: dict[str, str]) -> bytes:
+def show_scripts(submission: Submission, files: Mapping[str, str]) -> None:
+    log.info("::group::The job's scripts, in %s", submission.run_dir)
+    for name in ("command.sh", "job.sh"):
+        log.info("%s:\n%s", name, files[name].encode(errors="replace").decode())
+    log.info("::endgroup::")
+
+
+def archive(files: Mapping[str, str]) -> bytes:
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w:gz", format=tarfile.GNU_FORMAT, compresslevel=1) as tar:
         for name, text in files.items():
@@ -36,3 +49,11 @@ def archive(files: dict[str, str]) -> bytes:
             member.mode = 0o600 if name in _PRIVATE else 0o644
             tar.addfile(member, io.BytesIO(data))
     return buffer.getvalue()
+
+
+def parse_info(text: bytes) -> RunInfo | None:
+    """`None` for a directory that is not a whole run."""
+    try:
+        return from_json(RunInfo, json.loads(text))
+    except (json.JSONDecodeError, UnicodeDecodeError, ValidationError):
+        return None

@@ -1,0 +1,127 @@
+"""What a cloud's API must do for us. Everything else is the same on each."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from airflow_provider.job.cloud import PlatformSecret
+from airflow_provider.job.spec import JobSpec
+from airflow_provider.job.status import State
+
+
+class Phase(Enum):
+    WAITING = auto()  # Any phase that we do not know, too.
+    RUNNING = auto()  # While it winds down, too: it may still hold its GPUs.
+    SUCCEEDED = auto()
+    FAILED = auto()
+    STOPPED = auto()  # Stopped or deleted.
+    OVER = auto()  # It has ended, and the platform no longer says how.
+
+    @property
+    def is_live(self) -> bool:
+        return self in (Phase.WAITING, Phase.RUNNING)
+
+
+@dataclass(frozen=True)
+class Workload:
+    id: str
+    name: str
+    phase: Phase
+    # The platform's own words, such as why it is queued.
+    message: str = ""
+    # The platform's record, for the platform's own later use.
+    detail: object = field(default=None, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class WorkloadRequest:
+    """One pod for each node runs `command`. A failed pod is never restarted.
+
+    `command` is a shell, "-c" and one word without quotes, backslashes or "$(".
+    Each value of `env` is at most 9,000 characters of base64 or plain ASCII.
+    """
+
+    name: str
+    image: str
+    command: Sequence[str]
+    env: Mapping[str, str] = field(repr=False)
+    # The job, as `Platform.prepare` completed it. A data mover takes only its place and mounts from it.
+    spec: JobSpec
+    secrets: Mapping[str, PlatformSecret] = field(default_factory=dict)
+    # One small pod with no GPU and no custom_spec, which the platform deletes an hour after its end.
+    is_mover: bool = False
+
+
+@dataclass(frozen=True)
+class LogPage:
+    """Whole lines that follow a cursor. When a pod was replaced, they are the new pod's, from its start."""
+
+    text: bytes
+    cursor: object
+    is_last: bool = True
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why the platform says a workload failed. `state` is set for memory, preemption and a lost node."""
+
+    reason: str = ""
+    state: State | None = None
+
+
+class Platform(ABC):
+    """Calls raise Outage if the answer is missing, and Refused if it is no. Several threads may share one."""
+
+    # Equal for two connections that lead to the same project or workspace.
+    site: str
+    # Shell words, expanded in a pod: its index from 0, and names that may resolve to pod 0.
+    node_rank: str
+    head_names: Sequence[str]
+
+    @abstractmethod
+    def describe(self, root_dir: str) -> str:
+        """Prove that the login and the connection's defaults are good, and say what they lead to."""
+
+    @abstractmethod
+    def prepare(self, spec: JobSpec, root_dir: str) -> JobSpec:
+        """Fill in the connection's defaults. Raise InvalidJob for whatever would make a create fail."""
+
+    @abstractmethod
+    def create(self, request: WorkloadRequest) -> Workload:
+        """Send the request once. If it may have arrived and no answer came, raise Outage."""
+
+    @abstractmethod
+    def list(self, prefix: str) -> Sequence[Workload]:
+        """Every workload whose name starts so, finished ones too, at one call for each page."""
+
+    @abstractmethod
+    def get(self, workload_id: str) -> Workload | None:
+        """For one that the list lacks. `None` if the platform does not know it."""
+
+    @abstractmethod
+    def variables(self, workload: Workload) -> Mapping[str, str]:
+        """The plain variables that it was created with."""
+
+    @abstractmethod
+    def read_log(self, workload: Workload, cursor: object | None) -> LogPage:
+        """What pod 0 printed. A pod that has not started, or is gone, gives an empty page."""
+
+    @abstractmethod
+    def explain(self, workload: Workload) -> Cause: ...
+
+    @abstractmethod
+    def stop(self, workload: Workload) -> None:
+        """Free its GPUs for good, in whatever phase it is. One that is gone already is no error."""
+
+    @abstractmethod
+    def delete(self, workload: Workload) -> None:
+        """Remove it from the platform. One that is gone already is no error."""
+
+    @abstractmethod
+    def put_secrets(self, run_name: str, values: Mapping[str, str]) -> Mapping[str, PlatformSecret]:
+        """Have the platform hold these for one run. Repeating it is harmless."""
+
+    @abstractmethod
+    def delete_secrets(self, run_name: str) -> None:
+        """Remove what `put_secrets` made for this run, if anything."""

@@ -1,0 +1,84 @@
+"""A job's story, as pod 0 prints it: the output of all nodes, and marked lines for us. A stored format."""
+
+import base64
+import binascii
+from dataclasses import dataclass, field
+
+from airflow_provider.backends.base import LogChunk
+from airflow_provider.job.record import Record, parse_record
+
+
+def marker(run_name: str) -> str:
+    return f"gpujobs:{run_name} "
+
+
+@dataclass
+class Story:
+    """Holds the output only from the last offset that was asked for."""
+
+    run_name: str
+    cursor: object | None = None
+    has_begun: bool = False
+    is_duplicate: bool = False
+    is_complete: bool = False
+    last_seen_at: int = 0
+    record: Record = field(default_factory=Record)
+    result: bytes = b""
+    tail: bytes = b""
+    _start: int = 0
+    _output: bytearray = field(default_factory=bytearray)
+
+    @property
+    def weight(self) -> int:
+        return len(self._output) + len(self.result) + len(self.tail)
+
+    @property
+    def size(self) -> int:
+        return self._start + len(self._output)
+
+    def has_dropped(self, offset: int) -> bool:
+        return offset < self._start
+
+    def chunk(self, offset: int, limit: int) -> LogChunk:
+        dropped = min(max(offset - self._start, 0), len(self._output))
+        del self._output[:dropped]
+        self._start += dropped
+        return LogChunk(bytes(self._output[:limit]), self.size)
+
+    def last_output(self, limit: int) -> bytes:
+        return self.tail or bytes(self._output[-limit:])
+
+    def take(self, text: bytes) -> None:
+        mark = marker(self.run_name).encode()
+        for line in text.split(b"\n")[:-1]:
+            if line.startswith(mark):
+                kind, _, value = line.removeprefix(mark).strip().partition(b" ")
+                self._take_marked(kind.decode(errors="replace"), value)
+            else:
+                self._output += line + b"\n"
+
+    def _take_marked(self, kind: str, value: bytes) -> None:
+        match kind:
+            case "begin":
+                # A pod that replaces another tells all again, so offsets stay true.
+                self._start, self._output, self.result, self.tail = 0, bytearray(), b"", b""
+                self.has_begun, self.is_complete = True, False
+            case "duplicate":
+                self.is_duplicate = self.is_complete = True
+            case "alive" if value.isdigit() and len(value) < 20:
+                self.last_seen_at = int(value)
+            case "record":
+                self.record = parse_record("", "", _decode(value).decode(errors="replace"))
+            case "result":
+                self.result += _decode(value)
+            case "tail":
+                self.tail += _decode(value)
+            case "final":
+                self.is_complete = True
+
+
+def _decode(value: bytes) -> bytes:
+    try:
+        return base64.b64decode(value)
+    except binascii.Error:
+        return b""
