@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from airflow_provider.operators.local import LocalJobOperator
     from airflow_provider.operators.maintenance import CleanRunsOperator, ReapJobsOperator
     from airflow_provider.operators.slurm import SlurmJobOperator
+    from airflow_provider.operators.stage import StageCodeOperator
     from airflow_provider.packaging.sources import GitCode, LocalCode
     from airflow_provider.sensors.job import JobSensor
     from airflow_provider.triggers.local import LocalJobTrigger
@@ -35,6 +36,7 @@ _MODULES = {
     "SlurmHook": "hooks.slurm",
     "SlurmJobOperator": "operators.slurm",
     "SlurmJobTrigger": "triggers.slurm",
+    "StageCodeOperator": "operators.stage",
     "Torchrun": "job.launchers",
     "job_var": "job.variables",
 }
@@ -54,6 +56,7 @@ __all__ = [
     "SlurmHook",
     "SlurmJobOperator",
     "SlurmJobTrigger",
+    "StageCodeOperator",
     "Torchrun",
     "job_var",
 ]

@@ -154,3 +154,8 @@ def parse_mapping(field: str, value: object) -> Mapping[object, object]:
 def is_blank(value: object) -> bool:
     """An empty form field, or a template that printed None, means "not given"."""
     return value is None or (isinstance(value, str) and value.strip() in ("", "None"))
+
+
+def parse_switch(field: str, value: object) -> bool:
+    """For an argument that is on unless it is given."""
+    return is_blank(value) or parse_bool(field, value)

@@ -17,6 +17,7 @@ from airflow_provider.job.status import Cancellation, JobStatus, State
 from airflow_provider.lifecycle.log_relay import LogPosition
 from airflow_provider.lifecycle.order import Host, Order
 from airflow_provider.lifecycle.outcome import job_result, report, show_rest_of_log
+from airflow_provider.lifecycle.staging import StillMoving
 from airflow_provider.lifecycle.state import TaskState
 from airflow_provider.lifecycle.steps import Done, Ending, Pause, Step, Watch
 from airflow_provider.lifecycle.submitter import Submitter
@@ -38,6 +39,8 @@ class Lifecycle:
     def advance(self, ending: Ending | None = None) -> Step:
         try:
             return self._advance(ending)
+        except StillMoving as moving:
+            return moving.watch
         except (Outage, Throttled, Refused) as error:
             return self._wait_out(error)
 
@@ -124,15 +127,12 @@ class Lifecycle:
         show_rest_of_log(backend, state.job, _unshown(ending, will_wait_again=resumes))
         status = replace(status, gpu_hours=state.earlier_gpu_hours + status.gpu_hours)
         if resumes:
-            count = f"{state.resumes + 1} of {self._order.spec.max_resumes}"
+            count = f"Resume {state.resumes + 1} of {self._order.spec.max_resumes}"
+            sequel = "A new job" if status.code_gone else count
             log.info(
-                "Job %s ended as %s: %s. Resume %s follows.",
-                status.job_id,
-                status.state,
-                status.reason,
-                count,
+                "Job %s ended as %s: %s. %s follows.", status.job_id, status.state, status.reason, sequel
             )
-            return self._submit(self._submitter.plan_resume(state, status.gpu_hours))
+            return self._submit(self._submitter.plan_next_part(state, status))
         try:
             return Done(report(state.job, status, outputs, self._host.read_secret))
         except JobFailed:
@@ -141,6 +141,8 @@ class Lifecycle:
             raise
 
     def _should_resume(self, state: TaskState, status: JobStatus) -> bool:
+        if status.code_gone:
+            return not state.follows_purge
         has_resumes_left = state.resumes < self._order.spec.max_resumes
         return status.state.is_resumable and has_resumes_left and not status.cancellation
 
@@ -157,7 +159,7 @@ class Lifecycle:
             log.warning("Waiting to submit. %s", error)
         waited = time.time() - max(self._host.started_at, state.info.created_at if state else 0)
         shortest = LONGEST_PAUSE if isinstance(error, Refused) else self._order.poll_interval
-        return Pause(max(shortest, min(waited / 4, LONGEST_PAUSE)))
+        return pause_after(waited, shortest)
 
     def _give_up_if_late(self, state: TaskState | None, error: GpuJobsError) -> None:
         limit = self._order.spec.pending_timeout
@@ -176,19 +178,25 @@ class Lifecycle:
         return state
 
 
+def pause_after(waited: float, shortest: float) -> Pause:
+    return Pause(max(shortest, min(waited / 4, LONGEST_PAUSE)))
+
+
 def abandon(host: Host, reason: str) -> None:
-    """Cancel the task's job, because nobody will watch it any more."""
+    """Cancel the task's job and its data movers, because nobody will watch them any more."""
+    if staging := host.load_staging():
+        cancel_or_warn(host, staging.conn_id, staging.upload.job, reason)
     state = host.load_state()
     if state is None or state.ended or (state.info.detached and state.job.job_id):
         return
     host.save_state(replace(state, abandoned=True))
-    cancel_or_warn(host, state, reason)
+    cancel_or_warn(host, state.conn_id, state.job, reason)
 
 
-def cancel_or_warn(host: Host, state: TaskState, reason: str) -> None:
-    name = state.job.job_id or state.job.name
+def cancel_or_warn(host: Host, conn_id: str | None, job: JobRef, reason: str) -> None:
+    name = job.job_id or job.name
     try:
-        host.connect(state.conn_id).cancel(state.job, Cancellation(reason))
+        host.connect(conn_id).cancel(job, Cancellation(reason))
     except GpuJobsError as error:
         log.error("Could not cancel job %s. The next try or the reaper will. %s", name, error)
     else:

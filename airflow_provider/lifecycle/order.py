@@ -9,16 +9,17 @@ from airflow_provider.backends.base import Backend
 from airflow_provider.job.identity import Owner
 from airflow_provider.job.spec import JobSpec, fingerprint
 from airflow_provider.job.values import DEFAULT_POLL_SECONDS
-from airflow_provider.lifecycle.state import TaskState
+from airflow_provider.lifecycle.state import Staging, TaskState
 from airflow_provider.packaging.snapshot import Snapshot
 from airflow_provider.packaging.sources import Code
+from airflow_provider.packaging.staged import StagedCode
 
 
 @dataclass(frozen=True)
 class Order:
     conn_id: str | None
     spec: JobSpec
-    code: Code | None = None
+    code: Code | StagedCode | None = None
     detached: bool = False
     poll_interval: float = DEFAULT_POLL_SECONDS
 
@@ -48,6 +49,10 @@ class Host(Protocol):
 
     def save_state(self, state: TaskState) -> None:
         """Must raise if the state was not saved: a job must never exist without it."""
+
+    def load_staging(self) -> Staging | None: ...
+
+    def save_staging(self, staging: Staging | None) -> None: ...
 
     def connect(self, conn_id: str | None) -> Backend: ...
 

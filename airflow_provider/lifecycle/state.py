@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from airflow_provider.backends.base import Upload
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.layout import RunInfo
 from airflow_provider.job.status import JobStatus
@@ -21,6 +22,8 @@ class TaskState:
     code_fingerprint: str
     resumes: int = 0
     earlier_gpu_hours: float = 0.0
+    # The job before this one found its code purged.
+    follows_purge: bool = False
     ended: JobStatus | None = None
     # The task failed because of this job, so a retry wants a new one.
     reported: bool = False
@@ -29,4 +32,19 @@ class TaskState:
     # This job must be gone before the next is submitted.
     superseded: bool = False
     watch_errors: int = 0
+    format: int = 1
+
+
+@dataclass(frozen=True)
+class Staging:
+    """An upload under way. It is saved before its movers are made, so that they are always removed."""
+
+    conn_id: str | None
+    upload: Upload
+    commits: dict[str, str]
+    try_number: int
+    generation: int
+    code_fingerprint: str
+    started_at: float
+    rounds: int = 1
     format: int = 1

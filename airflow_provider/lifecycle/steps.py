@@ -1,9 +1,10 @@
 """What the lifecycle asks for next, and what it is told when the waiting ends."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from airflow_provider.job.identity import JobRef
-from airflow_provider.job.result import JobResult
 from airflow_provider.job.status import JobStatus
 from airflow_provider.job.values import DEFAULT_POLL_SECONDS
 from airflow_provider.lifecycle.log_relay import LogPosition
@@ -31,7 +32,7 @@ class Pause:
 
 @dataclass(frozen=True)
 class Done:
-    result: JobResult
+    result: Mapping[str, Any]
 
 
 Step = Watch | Pause | Done
@@ -46,3 +47,7 @@ class Ending:
     relayed_to: LogPosition = field(default_factory=LogPosition)
     # Where the lines start that another deferral would erase.
     erasable_from: LogPosition | None = None
+
+
+class Stepper(Protocol):
+    def advance(self, ending: Ending | None = None) -> Step: ...

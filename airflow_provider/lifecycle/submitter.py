@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from airflow_provider.backends.base import Submission
 from airflow_provider.job.arguments import parse_word
@@ -12,21 +12,17 @@ from airflow_provider.job.identity import JobRef
 from airflow_provider.job.layout import RunInfo
 from airflow_provider.job.status import JobStatus, State
 from airflow_provider.lifecycle.order import Host, Order
+from airflow_provider.lifecycle.staging import Pin, Stager
 from airflow_provider.lifecycle.state import TaskState
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Pin:
-    digest: str | None = None
-    commits: Mapping[str, str] = field(default_factory=dict)
 
 
 class Submitter:
     def __init__(self, order: Order, host: Host) -> None:
         self._order = order
         self._host = host
+        self._stager = Stager(order, host)
         self._secret_values: Mapping[str, str] | None = None
 
     def plan(self, before: TaskState | None) -> TaskState:
@@ -39,11 +35,18 @@ class Submitter:
             order.code_fingerprint,
         ):
             return self._save(self._new_state(before, _pin_of(before)))
-        return self._save(self._new_state(before, self._ship({})))
+        return self._save(self._new_state(before, self._stager.pin()))
 
-    def plan_resume(self, before: TaskState, gpu_hours: float) -> TaskState:
-        state = self._new_state(before, _pin_of(before))
-        return self._save(replace(state, resumes=before.resumes + 1, earlier_gpu_hours=gpu_hours))
+    def plan_next_part(self, before: TaskState, status: JobStatus) -> TaskState:
+        """A job that found its code purged has run nothing, so what follows it is no resume."""
+        return self._save(
+            replace(
+                self._new_state(before, _pin_of(before)),
+                resumes=before.resumes + (not status.code_gone),
+                earlier_gpu_hours=status.gpu_hours,
+                follows_purge=status.code_gone,
+            )
+        )
 
     def submit(self, state: TaskState) -> TaskState:
         submission = Submission(self._order.spec, str(state.job.run_dir), state.info, self._secrets())
@@ -57,18 +60,19 @@ class Submitter:
 
     def _submit_with_code(self, state: TaskState, submission: Submission) -> str:
         backend = self._host.connect(state.conn_id)
-        try:
-            return backend.submit(submission)
-        except CodeGone:
-            log.info("The job's code is no longer on the cluster, so it is sent again.")
-        if self._ship(state.info.commits).digest != state.info.code_digest:
+        if not self._host.load_staging():
+            try:
+                return backend.submit(submission)
+            except CodeGone:
+                log.info("The job's code is not in the store, so it is sent.")
+        if self._stager.stage(state.info.commits).digest != state.info.code_digest:
             raise PermanentError(
-                "The code that this task started with is gone from the cluster, and its source has changed. "
+                "The code that this task started with is not in the store, and its source has changed. "
                 "Clear the task to run the new code."
             )
         return backend.submit(submission)
 
-    def _new_state(self, before: TaskState | None, pin: _Pin) -> TaskState:
+    def _new_state(self, before: TaskState | None, pin: Pin) -> TaskState:
         order, host = self._order, self._host
         backend = host.connect(order.conn_id)
         owner = before.info.owner if before else host.owner()
@@ -91,13 +95,6 @@ class Submitter:
             code_fingerprint=order.code_fingerprint,
         )
 
-    def _ship(self, commits: Mapping[str, str]) -> _Pin:
-        if self._order.code is None:
-            return _Pin()
-        with self._host.snapshot(self._order.code, commits) as snapshot:
-            self._host.connect(self._order.conn_id).ship_code(snapshot)
-            return _Pin(snapshot.digest, snapshot.commits)
-
     def _secrets(self) -> Mapping[str, str]:
         if self._secret_values is None:
             self._secret_values = {
@@ -119,5 +116,5 @@ class Submitter:
         return state
 
 
-def _pin_of(state: TaskState) -> _Pin:
-    return _Pin(state.info.code_digest, state.info.commits)
+def _pin_of(state: TaskState) -> Pin:
+    return Pin(state.info.code_digest, state.info.commits)

@@ -1,4 +1,4 @@
-"""The arguments and the Airflow entry points that all job operators share.
+"""The arguments that all job operators share.
 
 DAG files import this module. What only a running task needs is imported when it runs.
 """
@@ -7,37 +7,37 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
-from airflow.sdk import Context
-from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
+from airflow.sdk import XComArg
 
 from airflow_provider.job.arguments import READERS, build_spec, read_arguments
-from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.job.launchers import Launcher
-from airflow_provider.job.result import JobResult
 from airflow_provider.job.spec import JobSpec
-from airflow_provider.job.values import is_blank, parse_bool, parse_poll_interval
-from airflow_provider.operators.templating import TemplatedOperator, known_now, with_stand_ins
-from airflow_provider.packaging.sources import Code, check_code
+from airflow_provider.job.values import is_blank, parse_bool, parse_poll_interval, parse_switch
+from airflow_provider.operators.stepping import SteppingOperator
+from airflow_provider.operators.templating import known_now, with_stand_ins
+from airflow_provider.packaging.sources import Code
+from airflow_provider.packaging.staged import read_code
 
 if TYPE_CHECKING:
     from airflow_provider.lifecycle.order import Order
-    from airflow_provider.operators.stint import Stint
+    from airflow_provider.lifecycle.steps import Stepper
+    from airflow_provider.operators.host import AirflowHost
 
 Count = int | str
 Duration = timedelta | str | int | float
 ShellLines = str | Sequence[str]
 
 _CHECKS = {
-    "code": lambda _, value: check_code(value),
+    "code": lambda _, value: read_code(value),
     "deferrable": parse_bool,
     "wait_for_completion": parse_bool,
     "poll_interval": parse_poll_interval,
 }
 
 
-class BaseJobOperator(TemplatedOperator):
+class BaseJobOperator(SteppingOperator):
     """Ships code, submits one job, waits for it and returns its result. See docs/operators.md."""
 
     template_fields: Sequence[str] = (
@@ -68,17 +68,13 @@ class BaseJobOperator(TemplatedOperator):
         "wait_for_completion",
     )
     template_fields_renderers = {"command": "bash", "env": "json", "configs": "json"}  # noqa: RUF012
-    ui_color = "#d8ecb8"
-
-    required_conn_type: ClassVar[str | None] = None
-    trigger_path: ClassVar[str] = "airflow_provider.triggers.job.JobTrigger"
 
     def __init__(
         self,
         *,
         command: str | Sequence[Any],
         conn_id: str | None = None,
-        code: Code | None = None,
+        code: Code | XComArg | None = None,
         launcher: Launcher | None = None,
         nodes: Count | None = None,
         gpus_per_node: Count | None = None,
@@ -129,54 +125,12 @@ class BaseJobOperator(TemplatedOperator):
         self.deferrable = deferrable
         self.poll_interval = poll_interval
         self.wait_for_completion = wait_for_completion
-        self._stint: Stint | None = None
         self._check_early()
 
-    def execute(self, context: Context) -> JobResult:
-        return self._run(context)
+    def _stepper(self, host: AirflowHost) -> Stepper:
+        from airflow_provider.lifecycle.lifecycle import Lifecycle
 
-    def execute_complete(self, context: Context, event: Mapping[str, Any] | None = None) -> JobResult:
-        return self._run(context, event)
-
-    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
-        """Airflow would fail the task here and leave its job running."""
-        try:
-            return super().resume_execution(next_method, next_kwargs, context)
-        except TaskDeferralTimeout:
-            return self._run(context)
-        except TaskDeferralError:
-            return self._run(context, after_watch_error=True)
-
-    def on_kill(self) -> None:
-        if self._stint:
-            self._stint.kill()
-
-    def _run(
-        self, context: Context, event: Mapping[str, Any] | None = None, after_watch_error: bool = False
-    ) -> JobResult:
-        from airflow_provider.operators.failures import as_airflow_failures
-        from airflow_provider.operators.host import AirflowHost
-        from airflow_provider.operators.stint import Stint
-        from airflow_provider.operators.waiting import Waiting, read_ending
-
-        self._stint = stint = Stint(AirflowHost(context, {self._conn_id: self.required_conn_type}))
-        with as_airflow_failures():
-            try:
-                if after_watch_error:
-                    stint.count_watch_error()
-                trigger = self.trigger_path if _switch("deferrable", self.deferrable) else None
-                return stint.run(self._order(), Waiting(trigger, self.execution_timeout), read_ending(event))
-            except AirflowTaskTimeout:
-                stint.time_out()
-                raise
-            except GpuJobsError as error:
-                stint.fail(error)
-                raise
-
-    @property
-    def _conn_id(self) -> str | None:
-        # Only a missing argument means this machine. An empty form field must not move a job there.
-        return None if self.conn_id is None else str(self.conn_id).strip()
+        return Lifecycle(self._order(), host)
 
     def _order(self) -> Order:
         from airflow_provider.lifecycle.order import Order
@@ -184,8 +138,8 @@ class BaseJobOperator(TemplatedOperator):
         return Order(
             conn_id=self._conn_id,
             spec=build_spec({name: value for name, value in self._arguments().items() if name in READERS}),
-            code=None if is_blank(self.code) else check_code(self.code),
-            detached=not _switch("wait_for_completion", self.wait_for_completion),
+            code=None if is_blank(self.code) else read_code(self.code),
+            detached=not parse_switch("wait_for_completion", self.wait_for_completion),
             poll_interval=parse_poll_interval("poll_interval", self.poll_interval),
         )
 
@@ -206,9 +160,5 @@ class BaseJobOperator(TemplatedOperator):
                 check(name, known[name])
         fields = read_arguments({name: value for name, value in known.items() if name in READERS})
         spec = JobSpec(**{"command": "true", **fields})
-        if not _switch("wait_for_completion", known.get("wait_for_completion")):
+        if not parse_switch("wait_for_completion", known.get("wait_for_completion")):
             spec.check_detached()
-
-
-def _switch(name: str, value: object) -> bool:
-    return is_blank(value) or parse_bool(name, value)

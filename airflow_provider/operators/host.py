@@ -18,7 +18,7 @@ from airflow_provider.hooks.task_states import ONGOING_STATES, task_state
 from airflow_provider.job.identity import Owner
 from airflow_provider.job.status import Cancellation
 from airflow_provider.job.stored import from_json, to_json
-from airflow_provider.lifecycle.state import TaskState
+from airflow_provider.lifecycle.state import Staging, TaskState
 from airflow_provider.operators.deployment import deployment_id
 from airflow_provider.packaging.git_login import GitLogin
 from airflow_provider.packaging.snapshot import Snapshot, take_snapshot
@@ -27,6 +27,7 @@ from airflow_provider.packaging.sources import Code
 log = logging.getLogger(__name__)
 
 STATE_KEY = "gpujobs"
+STAGING_KEY = "gpujobs_staging"
 
 
 class Withdrawn(Exception):
@@ -38,7 +39,7 @@ class AirflowHost:
         """`required_types` gives, for a connection, the type that the operator insists on."""
         self._ti = ti = context["ti"]
         self._store = context["task_state_store"]
-        self._base_dir = Path(context["dag"].fileloc).parent
+        self.base_dir = Path(context["dag"].fileloc).parent
         self._required_types = required_types
         self._backends: dict[str | None, Backend] = {}
         self.try_number = ti.try_number
@@ -46,6 +47,7 @@ class AirflowHost:
         self.started_at = started_at(context)
         # A killed task can no longer read its state, so the latest is kept here.
         self.known_state: TaskState | None = None
+        self.known_staging: Staging | None = None
 
     @property
     def is_last_try(self) -> bool:
@@ -73,6 +75,19 @@ class AirflowHost:
         self._store.set(STATE_KEY, to_json(state), retention=NEVER_EXPIRE)
         self.known_state = state
 
+    def load_staging(self) -> Staging | None:
+        if self.known_staging is None and (stored := self._store.get(STAGING_KEY)):
+            self.known_staging = from_json(Staging, stored)
+        return self.known_staging
+
+    def save_staging(self, staging: Staging | None) -> None:
+        if staging:
+            self.check_wanted()
+            self._store.set(STAGING_KEY, to_json(staging), retention=NEVER_EXPIRE)
+        elif self.known_staging:
+            self._store.delete(STAGING_KEY)
+        self.known_staging = staging
+
     def check_wanted(self) -> None:
         """Raises Withdrawn. Airflow would tell only at the next heartbeat, and a stint may end before it."""
         try:
@@ -92,7 +107,7 @@ class AirflowHost:
         return read_secret(key)
 
     def snapshot(self, code: Code, commits: Mapping[str, str]) -> AbstractContextManager[Snapshot]:
-        return take_snapshot(code, base_dir=self._base_dir, commits=commits, git_login=_git_login)
+        return take_snapshot(code, base_dir=self.base_dir, commits=commits, git_login=_git_login)
 
 
 def started_at(context: Context) -> float:

@@ -4,16 +4,15 @@ import logging
 import signal
 import threading
 import time
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from airflow.sdk.exceptions import AirflowRuntimeError, AirflowTaskTerminated
 
 from airflow_provider.job.errors import GpuJobsError
-from airflow_provider.job.result import JobResult
-from airflow_provider.lifecycle.lifecycle import Lifecycle, abandon, cancel_or_warn
-from airflow_provider.lifecycle.order import Order
-from airflow_provider.lifecycle.steps import Done, Ending, Step
+from airflow_provider.lifecycle.lifecycle import abandon, cancel_or_warn
+from airflow_provider.lifecycle.steps import Done, Ending, Step, Stepper
 from airflow_provider.operators.host import AirflowHost, Withdrawn
 from airflow_provider.operators.waiting import Waiting
 
@@ -30,9 +29,9 @@ class Stint:
         self._host = host
         self._has_cancelled = False
 
-    def run(self, order: Order, waiting: Waiting, ending: Ending | None) -> JobResult:
+    def run(self, lifecycle: Stepper, waiting: Waiting, ending: Ending | None) -> Mapping[str, Any]:
         try:
-            return self._drive(Lifecycle(order, self._host), waiting, ending)
+            return self._drive(lifecycle, waiting, ending)
         except Withdrawn as withdrawn:
             self._withdraw(withdrawn)
 
@@ -58,19 +57,19 @@ class Stint:
         thread.start()
         thread.join(_KILL_WAIT_SECONDS)
 
-    def _drive(self, lifecycle: Lifecycle, waiting: Waiting, ending: Ending | None) -> JobResult:
+    def _drive(self, lifecycle: Stepper, waiting: Waiting, ending: Ending | None) -> Mapping[str, Any]:
         while not isinstance(step := self._advance(lifecycle, ending), Done):
             ending = waiting.wait(step, self._host.started_at)
         return step.result
 
-    def _advance(self, lifecycle: Lifecycle, ending: Ending | None) -> Step:
+    def _advance(self, lifecycle: Stepper, ending: Ending | None) -> Step:
         try:
             step = lifecycle.advance(ending)
         except AirflowRuntimeError:
             # This is how the store answers a task that was cleared.
             self._host.check_wanted()
             raise
-        if (known := self._host.known_state) and not known.ended:
+        if self._host.known_staging or ((known := self._host.known_state) and not known.ended):
             # Airflow refuses to defer a task that was marked meanwhile, and no trigger would cancel its job.
             self._host.check_wanted()
         return step
@@ -91,6 +90,8 @@ class Stint:
                 self._cancel(withdrawn)
 
     def _cancel(self, withdrawn: Withdrawn) -> None:
+        if staging := self._host.known_staging:
+            cancel_or_warn(self._host, staging.conn_id, staging.upload.job, str(withdrawn))
         if (known := self._host.known_state) and not known.ended:
-            cancel_or_warn(self._host, known, str(withdrawn))
+            cancel_or_warn(self._host, known.conn_id, known.job, str(withdrawn))
             self._has_cancelled = True

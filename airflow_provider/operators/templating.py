@@ -13,7 +13,7 @@ from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorParti
 from airflow_provider.job.arguments import READERS, read_arguments
 from airflow_provider.job.variables import seal, unseal
 from airflow_provider.operators.mapping import upstream_fields, written_arguments
-from airflow_provider.packaging.sources import check_code
+from airflow_provider.packaging.staged import read_code
 
 _Literal = type(literal(None))
 # Jinja would read bash's `${#array[@]}` as the start of a comment.
@@ -119,7 +119,7 @@ def with_stand_ins(value: object) -> object:
 def _check(known: Mapping[str, object]) -> None:
     read_arguments({name: value for name, value in known.items() if name in READERS})
     if known.get("code") is not None:
-        check_code(known["code"])
+        read_code(known["code"])
 
 
 def _is_pending(leaf: object) -> bool:

@@ -13,19 +13,36 @@ from airflow_provider.lifecycle.follower import follow_here
 from airflow_provider.lifecycle.lifecycle import Lifecycle
 from airflow_provider.lifecycle.lookout import Lookout
 from airflow_provider.lifecycle.order import Order
-from airflow_provider.lifecycle.state import TaskState
+from airflow_provider.lifecycle.state import Staging, TaskState
 from airflow_provider.lifecycle.steps import Done, Pause
 from airflow_provider.packaging.snapshot import take_snapshot
 
 POLL_INTERVAL = 0.3
+LEDGERS = {}
+
+
+@dataclass(frozen=True)
+class LedgerInMemory:
+    """Stands in for the Airflow Variable. All backends of one volume share it."""
+
+    site: str
+    root_dir: str
+
+    def read(self):
+        return LEDGERS.get(self)
+
+    def write(self, text):
+        LEDGERS[self] = text
 
 
 def backend_for(connection):
     """The backend that Airflow would make of a connection, given as its JSON."""
     from airflow.sdk import Connection
 
+    from airflow_provider.hooks import mover
     from airflow_provider.hooks.registry import HOOK_FOR_TYPE
 
+    mover.LedgerVariable = LedgerInMemory
     fields = {**connection, "extra": json.dumps(connection.get("extra", {}))}
     return HOOK_FOR_TYPE[connection["conn_type"]].backend(Connection(conn_id="test", **fields))
 
@@ -85,10 +102,16 @@ class Task:
         return Owner(self.deployment, "dag", "manual__2026-01-01T00:00:00+00:00", self.task_id)
 
     def load_state(self):
-        return from_json(TaskState, self.store["state"]) if self.store else None
+        return from_json(TaskState, self.store["state"]) if "state" in self.store else None
 
     def save_state(self, state):
         self.store["state"] = to_json(state)
+
+    def load_staging(self):
+        return from_json(Staging, self.store["staging"]) if self.store.get("staging") else None
+
+    def save_staging(self, staging):
+        self.store["staging"] = staging and to_json(staging)
 
     def connect(self, conn_id):
         return self.backend

@@ -61,7 +61,7 @@ class CloudBackend(Backend):
     def ship_code(
         self, snapshot: Snapshot, spec: JobSpec, owner: Owner, announce: Callable[[Upload], None]
     ) -> Upload | None:
-        return self._mover.ship(snapshot, self._prepared(spec), names.upload_name(owner), announce)
+        return self._mover.ship(snapshot, self._prepared(spec), owner, names.upload_name(owner), announce)
 
     def finish_upload(self, upload: Upload) -> bool:
         return self._mover.finish(upload)
@@ -123,6 +123,9 @@ class CloudBackend(Backend):
                 # A log may go with its pod.
                 self._library.entry(workload).catch_up(self._platform, workload)
                 self._platform.stop(workload)
+        if job.run_dir:
+            # Its task may never come back to close the run.
+            self._platform.delete_secrets(job.name)
         return None
 
     def close_run(self, job: JobRef) -> Outputs:
@@ -161,7 +164,7 @@ class CloudBackend(Backend):
         return parse_info(base64.b64decode(self._platform.variables(workload).get(request.RUN_INFO, "")))
 
     def _existing(self, name: str, owner: Owner) -> Workload | None:
-        """This run's workload, if it has one. Raises if another run of the task instance stands in the way."""
+        """This run's workload, if it has one. Raises if another run of its task stands in the way."""
         siblings = sorted(
             self._platform.list(names.task_prefix(name)), key=lambda each: each.name, reverse=True
         )
@@ -180,7 +183,8 @@ class CloudBackend(Backend):
     def _list(self, jobs: Sequence[JobRef]) -> Mapping[str, Sequence[Workload]]:
         listed: defaultdict[str, list[Workload]] = defaultdict(list)
         if jobs:
-            for workload in self._platform.list(os.path.commonprefix([job.name for job in jobs])):
+            prefix = os.path.commonprefix([job.name for job in jobs])  # noqa: RUF071 - these are not paths
+            for workload in self._platform.list(prefix):
                 listed[workload.name].append(workload)
         return listed
 

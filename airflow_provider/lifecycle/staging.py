@@ -1,0 +1,127 @@
+"""Get a task's code into the store. On a cloud that may take data movers, and waiting for them."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+
+from airflow_provider.backends.base import Upload
+from airflow_provider.job.errors import GpuJobsError, Outage
+from airflow_provider.job.status import Cancellation
+from airflow_provider.lifecycle.order import Host, Order
+from airflow_provider.lifecycle.state import Staging
+from airflow_provider.lifecycle.steps import Watch
+from airflow_provider.packaging.sources import Code
+from airflow_provider.packaging.staged import StagedCode
+
+# One to learn what a purge took, one to send it, and two for lost answers.
+MOST_ROUNDS = 4
+
+
+@dataclass(frozen=True)
+class Pin:
+    digest: str | None = None
+    commits: Mapping[str, str] = field(default_factory=dict)
+
+
+class StillMoving(Exception):
+    """Not an error: the lifecycle waits, and then takes the same step again."""
+
+    def __init__(self, watch: Watch) -> None:
+        self.watch = watch
+
+
+class Stager:
+    def __init__(self, order: Order, host: Host) -> None:
+        self._order = order
+        self._host = host
+
+    def pin(self) -> Pin:
+        """The code as it is now. What another task staged is sent only if it turns out to be missing."""
+        code = self._order.code
+        return Pin(code.digest, code.commits) if isinstance(code, StagedCode) else self.stage({})
+
+    def stage(self, commits: Mapping[str, str]) -> Pin:
+        """`commits` takes the place of the refs. Raises StillMoving."""
+        order, rounds = self._order, 1
+        if staging := self._own_staging():
+            if self._finish(staging):
+                return Pin(staging.upload.digest, staging.commits)
+            commits, rounds = staging.commits, staging.rounds + 1
+        if order.code is None:
+            return Pin()
+        return self._ship(
+            order.code.source if isinstance(order.code, StagedCode) else order.code, commits, rounds
+        )
+
+    def _own_staging(self) -> Staging | None:
+        staging, order = self._host.load_staging(), self._order
+        wanted = (order.conn_id, self._host.generation, order.code_fingerprint)
+        if staging and (staging.conn_id, staging.generation, staging.code_fingerprint) != wanted:
+            self._host.connect(staging.conn_id).cancel(
+                staging.upload.job, Cancellation("its task was changed")
+            )
+            self._host.save_staging(None)
+            return None
+        return staging
+
+    def _finish(self, staging: Staging) -> bool:
+        backend, upload = self._host.connect(staging.conn_id), staging.upload
+        status = backend.poll([upload.job])[upload.job]
+        if status and status.state.is_live:
+            raise StillMoving(self._watch(staging))
+        try:
+            if not (is_whole := backend.finish_upload(upload)):
+                self._check_patience(staging)
+        except GpuJobsError as error:
+            if not isinstance(error, Outage):
+                self._host.save_staging(None)
+            raise
+        if is_whole:
+            self._host.save_staging(None)
+        return is_whole
+
+    def _check_patience(self, staging: Staging) -> None:
+        timeout = staging.upload.timeout
+        if staging.try_number == self._host.try_number and time.time() - staging.started_at >= timeout:
+            raise GpuJobsError(
+                f"The data mover did not finish within the connection's mover_timeout "
+                f"({timedelta(seconds=timeout)}). Check that a small CPU pod of mover_image can start."
+            )
+        if staging.rounds >= MOST_ROUNDS:
+            raise GpuJobsError(f"The code was still not whole on the volume after {MOST_ROUNDS} uploads.")
+
+    def _ship(self, code: Code, commits: Mapping[str, str], rounds: int) -> Pin:
+        order, host = self._order, self._host
+        with host.snapshot(code, commits) as snapshot:
+
+            def announce(upload: Upload) -> None:
+                host.save_staging(
+                    Staging(
+                        conn_id=order.conn_id,
+                        upload=upload,
+                        commits=dict(snapshot.commits),
+                        try_number=host.try_number,
+                        generation=host.generation,
+                        code_fingerprint=order.code_fingerprint,
+                        started_at=time.time(),
+                        rounds=rounds,
+                    )
+                )
+
+            upload = host.connect(order.conn_id).ship_code(snapshot, order.spec, host.owner(), announce)
+        if upload and (staging := host.load_staging()):
+            raise StillMoving(self._watch(staging))
+        host.save_staging(None)
+        return Pin(snapshot.digest, snapshot.commits)
+
+    def _watch(self, staging: Staging) -> Watch:
+        return Watch(
+            conn_id=staging.conn_id,
+            job=staging.upload.job,
+            poll_interval=self._order.poll_interval,
+            relay_log=False,
+            owns_job=True,
+            queued_at=staging.started_at,
+            pending_timeout=staging.upload.timeout,
+        )

@@ -1,0 +1,49 @@
+"""Upload code once, for many jobs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow_provider.job.spec import JobSpec
+from airflow_provider.job.values import parse_poll_interval
+from airflow_provider.operators.stepping import SteppingOperator
+from airflow_provider.operators.templating import known_now
+from airflow_provider.packaging.sources import Code, check_code
+
+if TYPE_CHECKING:
+    from airflow_provider.lifecycle.steps import Stepper
+    from airflow_provider.operators.host import AirflowHost
+
+
+class StageCodeOperator(SteppingOperator):
+    """Puts `code` in the connection's store. Pass its output as `code=`, and all jobs run the same bytes."""
+
+    template_fields: Sequence[str] = ("conn_id", "code", "deferrable", "poll_interval")
+
+    def __init__(
+        self,
+        *,
+        code: Code,
+        conn_id: str | None = None,
+        deferrable: bool | str = True,
+        poll_interval: timedelta | str | float = 10,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.code = code
+        self.conn_id = conn_id
+        self.deferrable = deferrable
+        self.poll_interval = poll_interval
+        if known_now({"code": code}):
+            check_code(code)
+
+    def _stepper(self, host: AirflowHost) -> Stepper:
+        from airflow_provider.lifecycle.order import Order
+        from airflow_provider.lifecycle.stage_only import StageOnly
+
+        poll_interval = parse_poll_interval("poll_interval", self.poll_interval)
+        code = check_code(self.code)
+        order = Order(self._conn_id, JobSpec(command="true"), code, poll_interval=poll_interval)
+        return StageOnly(order, code, host, host.base_dir)

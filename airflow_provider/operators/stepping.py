@@ -1,0 +1,84 @@
+"""Airflow's entry points, for an operator that takes steps and waits between them.
+
+DAG files import this module. What only a running task needs is imported when it runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
+
+from airflow_provider.job.errors import GpuJobsError
+from airflow_provider.job.values import parse_switch
+from airflow_provider.operators.templating import TemplatedOperator
+
+if TYPE_CHECKING:
+    from airflow_provider.lifecycle.steps import Stepper
+    from airflow_provider.operators.host import AirflowHost
+    from airflow_provider.operators.stint import Stint
+
+
+class SteppingOperator(TemplatedOperator):
+    ui_color = "#d8ecb8"
+
+    required_conn_type: ClassVar[str | None] = None
+    trigger_path: ClassVar[str] = "airflow_provider.triggers.job.JobTrigger"
+
+    conn_id: str | None
+    deferrable: bool | str
+    _stint: Stint | None = None
+
+    def execute(self, context: Context) -> Any:
+        return self._run(context)
+
+    def execute_complete(self, context: Context, event: Mapping[str, Any] | None = None) -> Any:
+        return self._run(context, event)
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        """Airflow would fail the task here and leave its job running."""
+        try:
+            return super().resume_execution(next_method, next_kwargs, context)
+        except TaskDeferralTimeout:
+            return self._run(context)
+        except TaskDeferralError:
+            return self._run(context, after_watch_error=True)
+
+    def on_kill(self) -> None:
+        if self._stint:
+            self._stint.kill()
+
+    def _run(
+        self, context: Context, event: Mapping[str, Any] | None = None, after_watch_error: bool = False
+    ) -> Any:
+        from airflow_provider.operators.failures import as_airflow_failures
+        from airflow_provider.operators.host import AirflowHost
+        from airflow_provider.operators.stint import Stint
+        from airflow_provider.operators.waiting import Waiting, read_ending
+
+        host = AirflowHost(context, {self._conn_id: self.required_conn_type})
+        self._stint = stint = Stint(host)
+        with as_airflow_failures():
+            try:
+                if after_watch_error:
+                    stint.count_watch_error()
+                trigger = self.trigger_path if parse_switch("deferrable", self.deferrable) else None
+                return stint.run(
+                    self._stepper(host), Waiting(trigger, self.execution_timeout), read_ending(event)
+                )
+            except AirflowTaskTimeout:
+                stint.time_out()
+                raise
+            except GpuJobsError as error:
+                stint.fail(error)
+                raise
+
+    @property
+    def _conn_id(self) -> str | None:
+        # Only a missing argument means this machine. An empty form field must not move a job there.
+        return None if self.conn_id is None else str(self.conn_id).strip()
+
+    def _stepper(self, host: AirflowHost) -> Stepper:
+        raise NotImplementedError
