@@ -18,7 +18,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from airflow_provider.backends.shell.process import ProcessShell
-from airflow_provider.backends.store import CodeStore, Shipment, code_store, scripts
+from airflow_provider.backends.store import CodeStore, Shipment, parcel, scripts
 from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.packaging.snapshot import take_snapshot
 from airflow_provider.packaging.sources import LocalCode
@@ -311,7 +311,7 @@ def test_a_snapshot_without_objects(tmp_path, make):
 
 
 def test_a_large_file_streams_with_progress(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(code_store, "PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(parcel, "PROGRESS_SECONDS", 0)
     caplog.set_level(logging.INFO)
     site = Site(tmp_path)
     site.write({"big": noise(1024**2) * 20})

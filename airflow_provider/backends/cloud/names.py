@@ -26,7 +26,7 @@ def job_name(owner: Owner) -> str:
 
 
 def upload_name(owner: Owner) -> str:
-    """Its movers add "-" and a number."""
+    """Its movers add a suffix such as "-2of3"."""
     return f"{_start(MOVER, owner)}-{_base36(int(owner.key, 16), 8)}-{_token()}"
 
 

@@ -21,6 +21,10 @@ def object_name(entry: Entry) -> str:
     return f"{entry.sha256}.x" if entry.kind is Kind.EXECUTABLE else entry.sha256
 
 
+def objects_of(entries: Iterable[Entry]) -> dict[str, Entry]:
+    return {object_name(entry): entry for entry in entries if has_object(entry)}
+
+
 def object_member(entry: Entry, chunks: Iterable[bytes]) -> Iterator[bytes]:
     mode = 0o555 if entry.kind is Kind.EXECUTABLE else 0o444
     return _file_member(f"objects/{object_name(entry)}", mode, entry.size, chunks)

@@ -1,10 +1,10 @@
-"""Bring a snapshot into the store on a cloud's volume."""
+"""What a cloud's backend needs from a data mover."""
 
 from collections.abc import Callable, Collection, Mapping
 from typing import Protocol
 
 from airflow_provider.backends.base import Upload
-from airflow_provider.job.identity import JobRef
+from airflow_provider.job.identity import JobRef, Owner
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import JobStatus
 from airflow_provider.packaging.snapshot import Snapshot
@@ -21,9 +21,12 @@ class Mover(Protocol):
         """A job found this snapshot purged or damaged."""
 
     def ship(
-        self, snapshot: Snapshot, spec: JobSpec, name: str, announce: Callable[[Upload], None]
+        self, snapshot: Snapshot, spec: JobSpec, owner: Owner, name: str, announce: Callable[[Upload], None]
     ) -> Upload | None:
-        """`spec` is prepared, and `name` is from `names.upload_name`. It becomes the name of `Upload.job`."""
+        """`spec` is prepared, and `name` is from `names.upload_name`. It becomes the name of `Upload.job`.
+
+        The upload that is returned also has a job id, by which it is found while the platform's list lags.
+        """
 
     def poll(self, uploads: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
         """PENDING while any of an upload's movers is live, so that `pending_timeout` is its time-out."""
@@ -32,3 +35,6 @@ class Mover(Protocol):
         """Remove its movers. True if the snapshot is whole, False to ship again. Raises for a failure."""
 
     def cancel(self, upload: JobRef) -> None: ...
+
+    def live_uploads(self) -> Mapping[JobRef, Owner]:
+        """Of every deployment."""

@@ -1,0 +1,5 @@
+"""Bring a snapshot into the store on a cloud's volume. docs/data-mover.md describes the routes."""
+
+from airflow_provider.backends.cloud.mover.base import Mover
+
+__all__ = ["Mover"]

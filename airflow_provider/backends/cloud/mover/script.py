@@ -1,0 +1,68 @@
+"""What a mover is told, and what it answers."""
+
+import base64
+import json
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib.resources import files
+
+from airflow_provider.backends.base import Upload
+from airflow_provider.backends.cloud import payload
+from airflow_provider.backends.cloud.mover.ledger import KEY_DIGITS
+from airflow_provider.backends.cloud.mover.routes import Cargo
+from airflow_provider.job.identity import Owner
+from airflow_provider.job.stored import from_json, to_json
+
+INCOMPLETE = 66
+_OWNER = "GPUJOBS_OWNER"
+_MISSING, _EXIT = "gpujobs-missing ", "gpujobs-exit "
+_QUOTED_LINES = 10
+_MOVE = files(__package__).joinpath("move.sh").read_text()
+
+
+@dataclass(frozen=True)
+class Report:
+    """`exit_code` is None until the log is whole."""
+
+    exit_code: int | None
+    missing: frozenset[str]
+    last_lines: str
+
+
+def variables(root_dir: str, upload: Upload, owner: Owner, cargo: Cargo, part: int) -> dict[str, str]:
+    """`part` counts from 1."""
+    values = {
+        "root": root_dir,
+        "upload": upload.job.name,
+        "part": part,
+        "parts": len(cargo.parts),
+        "is_url": int(cargo.is_url),
+        "sha256": cargo.sha256,
+        "snapshot": upload.digest,
+        "seconds": max(1, round(upload.timeout)),
+        "key_digits": KEY_DIGITS,
+        "data_prefix": payload.DATA,
+    }
+    settings = [f"{name}={shlex.quote(str(value))}" for name, value in values.items()]
+    # The script must fit one variable.
+    code = [line.strip() for line in _MOVE.splitlines() if not line.lstrip().startswith("#")]
+    return {
+        **payload.variables("\n".join([*settings, payload.READ_DATA, *code, ""]), cargo.parts[part - 1]),
+        _OWNER: payload.encode(json.dumps(to_json(owner)).encode()),
+    }
+
+
+def read_owner(given: Mapping[str, str]) -> Owner | None:
+    try:
+        return from_json(Owner, json.loads(base64.b64decode(given.get(_OWNER, ""))))
+    except ValueError:
+        return None
+
+
+def read_report(log: bytes) -> Report:
+    lines = log.decode(errors="replace").splitlines()
+    codes = [int(line.removeprefix(_EXIT)) for line in lines if line.startswith(_EXIT)]
+    missing = frozenset(key for line in lines if line.startswith(_MISSING) for key in line.split()[1:])
+    said = [line for line in lines if not line.startswith((_MISSING, _EXIT))]
+    return Report(codes[-1] if codes else None, missing, "\n".join(said[-_QUOTED_LINES:]))
