@@ -4,19 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from airflow_provider.hooks.dgx_cloud import DGXCloudHook
+    from airflow_provider.hooks.lepton import LeptonHook
     from airflow_provider.hooks.local import LocalHook
     from airflow_provider.hooks.slurm import SlurmHook
     from airflow_provider.job.launchers import Torchrun
     from airflow_provider.job.result import JobFailed
     from airflow_provider.job.variables import job_var
     from airflow_provider.operators.cancel import CancelJobOperator
+    from airflow_provider.operators.dgx_cloud import DGXCloudJobOperator
     from airflow_provider.operators.job import JobOperator
+    from airflow_provider.operators.lepton import LeptonJobOperator
     from airflow_provider.operators.local import LocalJobOperator
     from airflow_provider.operators.maintenance import CleanRunsOperator, ReapJobsOperator
     from airflow_provider.operators.slurm import SlurmJobOperator
     from airflow_provider.operators.stage import StageCodeOperator
     from airflow_provider.packaging.sources import GitCode, LocalCode
     from airflow_provider.sensors.job import JobSensor
+    from airflow_provider.triggers.dgx_cloud import DGXCloudJobTrigger
+    from airflow_provider.triggers.lepton import LeptonJobTrigger
     from airflow_provider.triggers.local import LocalJobTrigger
     from airflow_provider.triggers.slurm import SlurmJobTrigger
 
@@ -24,10 +30,16 @@ if TYPE_CHECKING:
 _MODULES = {
     "CancelJobOperator": "operators.cancel",
     "CleanRunsOperator": "operators.maintenance",
+    "DGXCloudHook": "hooks.dgx_cloud",
+    "DGXCloudJobOperator": "operators.dgx_cloud",
+    "DGXCloudJobTrigger": "triggers.dgx_cloud",
     "GitCode": "packaging.sources",
     "JobFailed": "job.result",
     "JobOperator": "operators.job",
     "JobSensor": "sensors.job",
+    "LeptonHook": "hooks.lepton",
+    "LeptonJobOperator": "operators.lepton",
+    "LeptonJobTrigger": "triggers.lepton",
     "LocalCode": "packaging.sources",
     "LocalHook": "hooks.local",
     "LocalJobOperator": "operators.local",
@@ -44,10 +56,16 @@ _MODULES = {
 __all__ = [
     "CancelJobOperator",
     "CleanRunsOperator",
+    "DGXCloudHook",
+    "DGXCloudJobOperator",
+    "DGXCloudJobTrigger",
     "GitCode",
     "JobFailed",
     "JobOperator",
     "JobSensor",
+    "LeptonHook",
+    "LeptonJobOperator",
+    "LeptonJobTrigger",
     "LocalCode",
     "LocalHook",
     "LocalJobOperator",

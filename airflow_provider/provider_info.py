@@ -43,6 +43,14 @@ _SLURM = {
         "placeholders": {"host": "Leave empty if Slurm's commands run on this machine", "port": "22"},
     },
 }
+_CLOUD = {
+    "image": _field("Image", "The default container image."),
+    "root_dir": _field("Root directory", "Holds code, runs and checkpoints: a path in the pod, on a volume."),
+    "checkpoint_root": _ROOTS["checkpoint_root"],
+    "mounted_at": _field("Mounted at", "Where workers see the root directory, if they mount the volume."),
+    "staging_url": _field("Staging URL", "A place in an object store through which code travels."),
+    "mover_image": _field("Data mover's image", "Any image with busybox."),
+}
 _LOCAL = {
     "connection-type": "gpujobs_local",
     "hook-class-name": "airflow_provider.hooks.local.LocalHook",
@@ -52,6 +60,43 @@ _LOCAL = {
         "hidden-fields": ["host", "port", "login", "password", "schema"],
         "relabeling": {},
         "placeholders": {},
+    },
+}
+_DGX_CLOUD = {
+    "connection-type": "dgx_cloud",
+    "hook-class-name": "airflow_provider.hooks.dgx_cloud.DGXCloudHook",
+    "hook-name": "DGX Cloud (Run:ai)",
+    "conn-fields": {
+        "project": _field("Project", "The default project, by name."),
+        "pvcs": _field("PVCs", "For every job, with commas between them: claim:/data"),
+        "node_pools": _field("Node pools", "The default pools, best first, with commas between them."),
+        **_CLOUD,
+        "cluster_id": _field("Cluster id", "Only where several clusters have a project of that name."),
+        "ca_cert": _field("CA certificate", "Of a private authority: its path, or its PEM text."),
+    },
+    "ui-field-behaviour": {
+        "hidden-fields": ["port", "schema"],
+        "relabeling": {"host": "Base URL", "login": "Client id", "password": "Client secret"},
+        "placeholders": {"host": "https://example.run.ai"},
+    },
+}
+_LEPTON = {
+    "connection-type": "lepton",
+    "hook-class-name": "airflow_provider.hooks.lepton.LeptonHook",
+    "hook-name": "DGX Cloud Lepton",
+    "conn-fields": {
+        "node_group": _field("Node group", "The default node group, by name or id."),
+        "resource_shape": _field("Resource shape", "The default shape. Without one, gpus_per_node chooses."),
+        "node_reservation": _field("Node reservation", "The default reservation, by name or id."),
+        "mounts": _field("Mounts", "For every job, with commas between them: node-nfs:data:/data"),
+        "image_pull_secrets": _field("Image pull secrets", "Their names, with commas between them."),
+        **_CLOUD,
+        "mover_shape": _field("Data mover's shape", "Default: the smallest shape without a GPU."),
+    },
+    "ui-field-behaviour": {
+        "hidden-fields": ["port", "schema"],
+        "relabeling": {"host": "Workspace URL", "login": "Workspace id", "password": "Token"},
+        "placeholders": {"host": "https://gateway.dgxc-lepton.nvidia.com/api/v2/workspaces/<id>"},
     },
 }
 _DEPLOYMENT = {
@@ -70,6 +115,6 @@ def get_provider_info() -> dict[str, Any]:
         "name": "GPU Jobs",
         "description": "Run distributed training jobs, exactly once and with their true outcome.",
         "versions": [version(PACKAGE)],
-        "connection-types": [_SLURM, _LOCAL],
+        "connection-types": [_SLURM, _LOCAL, _DGX_CLOUD, _LEPTON],
         "config": {"gpujobs": {"description": "GPU jobs.", "options": {"deployment": _DEPLOYMENT}}},
     }

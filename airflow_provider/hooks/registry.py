@@ -2,11 +2,13 @@
 
 from airflow_provider.backends.base import Backend
 from airflow_provider.hooks.base import JobHook, find_connection
+from airflow_provider.hooks.dgx_cloud import DGXCloudHook
+from airflow_provider.hooks.lepton import LeptonHook
 from airflow_provider.hooks.local import LocalHook
 from airflow_provider.hooks.slurm import SlurmHook
 from airflow_provider.job.errors import InvalidJob
 
-_HOOKS: tuple[type[JobHook], ...] = (SlurmHook, LocalHook)
+_HOOKS: tuple[type[JobHook], ...] = (SlurmHook, LocalHook, DGXCloudHook, LeptonHook)
 HOOK_FOR_TYPE = {conn_type: hook for hook in _HOOKS for conn_type in hook.accepted_conn_types}
 
 

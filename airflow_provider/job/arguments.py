@@ -132,7 +132,7 @@ def _trimmed_line(field: str, value: object) -> str:
     return parse_plain_line(field, parse_text(field, value).strip())
 
 
-def _names(field: str, value: object) -> str | None:
+def parse_names(field: str, value: object) -> str | None:
     items = value if isinstance(value, list | tuple) else [value]
     names = [name.strip() for item in items for name in _trimmed_line(field, item).split(",")]
     return ",".join(filter(None, names)) or None
@@ -166,9 +166,9 @@ READERS: Mapping[str, Callable[[str, object], object]] = {
     "stop_grace": parse_duration_with_unit,
     "stall_timeout": parse_duration_with_unit,
     "pending_timeout": parse_duration_with_unit,
-    "account": _names,
-    "partition": _names,
-    "qos": _names,
+    "account": parse_names,
+    "partition": parse_names,
+    "qos": parse_names,
     "job_name_prefix": _trimmed_line,
     "sbatch": parse_flags,
     "srun": parse_flags,
@@ -177,6 +177,12 @@ READERS: Mapping[str, Callable[[str, object], object]] = {
     "custom_spec": parse_json_object,
     # DGX Cloud
     "project": _trimmed_line,
+    "distributed_framework": _trimmed_line,
+    "node_pools": parse_names,
     # Lepton
     "node_group": _trimmed_line,
+    "resource_shape": _trimmed_line,
+    "node_reservation": _trimmed_line,
+    "image_pull_secrets": parse_names,
+    "shared_memory_size": parse_size,
 }

@@ -72,8 +72,14 @@ class JobSpec:
     custom_spec: Mapping[str, Any] = field(default_factory=dict)
     # DGX Cloud
     project: str | None = None
+    distributed_framework: str | None = None
+    node_pools: str | None = None
     # Lepton
     node_group: str | None = None
+    resource_shape: str | None = None
+    node_reservation: str | None = None
+    image_pull_secrets: str | None = None
+    shared_memory_size: int | None = None
 
     def __post_init__(self) -> None:
         if self.launcher:

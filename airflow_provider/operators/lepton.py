@@ -1,0 +1,47 @@
+"""Run a job on DGX Cloud Lepton."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from airflow_provider.operators.cloud import CloudArguments
+
+
+class LeptonArguments(CloudArguments):
+    """What Lepton adds to the clouds' arguments."""
+
+    template_fields: Sequence[str] = (
+        *CloudArguments.template_fields,
+        "resource_shape",
+        "node_group",
+        "node_reservation",
+        "image_pull_secrets",
+        "shared_memory_size",
+    )
+
+    def __init__(
+        self,
+        *,
+        resource_shape: str | None = None,
+        node_group: str | None = None,
+        node_reservation: str | None = None,
+        image_pull_secrets: str | Sequence[str] | None = None,
+        shared_memory_size: int | str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.resource_shape = resource_shape
+        self.node_group = node_group
+        self.node_reservation = node_reservation
+        self.image_pull_secrets = image_pull_secrets
+        self.shared_memory_size = shared_memory_size
+        self._check_early()
+
+
+class LeptonJobOperator(LeptonArguments):
+    """Runs a job in the workspace of a `lepton` connection."""
+
+    required_conn_type = "lepton"
+    trigger_path = "airflow_provider.triggers.lepton.LeptonJobTrigger"
+
+    def __init__(self, *, conn_id: str = "lepton_default", **kwargs: Any) -> None:
+        super().__init__(conn_id=conn_id, **kwargs)
