@@ -1,0 +1,1 @@
+"""DGX Cloud, through the REST API of Run:ai."""

@@ -1,0 +1,67 @@
+"""Run:ai's record of a workload, reduced to what we use. The whole one repeats the job's files."""
+
+import time
+from dataclasses import dataclass
+from datetime import datetime
+
+from airflow_provider.backends.cloud.platform import Phase, Workload
+from airflow_provider.backends.dgx_cloud.frameworks import FRAMEWORKS, PYTORCH, Framework
+from airflow_provider.backends.dgx_cloud.replies import Json
+
+_PHASES = {
+    **dict.fromkeys(
+        ("Running", "Updating", "Degraded", "Stopping", "Terminating", "Deleting"), Phase.RUNNING
+    ),
+    "Completed": Phase.SUCCEEDED,
+    "Failed": Phase.FAILED,
+    "Stopped": Phase.STOPPED,
+}
+# A pod on a lost node can count as running for good.
+_LONGEST_WIND_DOWN_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Place:
+    project: str
+    cluster_id: str
+    type: str
+    framework: Framework = PYTORCH
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.type == "distributed"
+
+    @property
+    def collection(self) -> str:
+        return f"/workloads/{self.type}" if self.is_distributed else f"/workloads/{self.type}s"
+
+
+def read_workload(record: Json) -> Workload:
+    framework = FRAMEWORKS.get(str(record.get("distributedFramework")).lower())
+    kind = "distributed" if framework else str(record["type"]).lower()
+    place = Place(record["projectName"], record["clusterId"], kind, framework or PYTORCH)
+    return Workload(record["id"], record["name"], _phase(record), _message(record), place)
+
+
+def _phase(record: Json) -> Phase:
+    phase = _PHASES.get(record.get("phase", ""), Phase.WAITING)
+    if record.get("deletedAt") and phase.is_live:
+        phase = Phase.STOPPED
+    return Phase.RUNNING if not phase.is_live and _is_winding_down(record) else phase
+
+
+def _is_winding_down(record: Json) -> bool:
+    """A workload is Failed as soon as one pod is, while the others still run the command."""
+    if not record.get("runningPods"):
+        return False
+    try:
+        ended = datetime.fromisoformat(record.get("deletedAt") or record["phaseUpdatedAt"])
+    except (KeyError, TypeError, ValueError):
+        return False
+    return time.time() - ended.timestamp() < _LONGEST_WIND_DOWN_SECONDS
+
+
+def _message(record: Json) -> str:
+    return " ".join(
+        str(record.get("phaseMessage") or record.get("phaseReason") or record.get("phase")).split()
+    )

@@ -1,0 +1,41 @@
+"""Run a job on DGX Cloud."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from airflow_provider.operators.cloud import CloudArguments
+
+
+class DGXCloudArguments(CloudArguments):
+    """What DGX Cloud adds to the clouds' arguments."""
+
+    template_fields: Sequence[str] = (
+        *CloudArguments.template_fields,
+        "project",
+        "distributed_framework",
+        "node_pools",
+    )
+
+    def __init__(
+        self,
+        *,
+        project: str | None = None,
+        distributed_framework: str | None = None,
+        node_pools: str | Sequence[str] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.project = project
+        self.distributed_framework = distributed_framework
+        self.node_pools = node_pools
+        self._check_early()
+
+
+class DGXCloudJobOperator(DGXCloudArguments):
+    """Runs a job in a Run:ai project of a `dgx_cloud` connection."""
+
+    required_conn_type = "dgx_cloud"
+    trigger_path = "airflow_provider.triggers.dgx_cloud.DGXCloudJobTrigger"
+
+    def __init__(self, *, conn_id: str = "dgx_cloud_default", **kwargs: Any) -> None:
+        super().__init__(conn_id=conn_id, **kwargs)
