@@ -8,7 +8,6 @@ import tempfile
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from importlib import import_module
 from urllib.parse import parse_qsl, urlsplit
 
 from harness.pods import PodHost
@@ -33,8 +32,6 @@ class RunaiServer:
         self._failures, self._answers_to_lose, self._is_down = [], 0, False
 
     def __enter__(self):
-        # It takes seconds, which no request should wait for.
-        import_module("runai.models")
         self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._http.runai, self._http.connections = self, []
         if self._tls:
@@ -166,7 +163,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _serve(self):
         raw = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        body = json.loads(raw) if self.headers.get("Content-Type") == "application/json" else None
+        is_json = self.headers.get("Content-Type") == "application/json"
+        body = json.loads(raw) if is_json else dict(parse_qsl(raw.decode()))
         answer = self.server.runai.answer(
             self.command, self.path, body, self.headers.get("Authorization", "")
         )

@@ -39,6 +39,7 @@ class RunaiApi:
         self.url = None
         self.page_size = page_size
         self.token_lifetime = 3600
+        self.has_old_login = True
         self.tokens = {}
         self.workloads = []
         self.credentials = {}
@@ -60,7 +61,10 @@ class RunaiApi:
 
     def answer(self, method, path, query, body, authorization):
         if (method, path) == ("POST", "/api/v1/token"):
+            require(self.has_old_login, "not found", 404)
             return self.log_in(body)
+        if (method, path) == ("POST", "/api/v2/token"):
+            return self.log_in_by_form(body)
         scheme, _, token = authorization.partition(" ")
         require(scheme == "Bearer" and self.tokens.get(token, 0) > time.time(), "Unauthorized", 401)
         for verb, pattern, handler in _ROUTES:
@@ -79,6 +83,12 @@ class RunaiApi:
         token = f"e30.{middle}.{secrets.token_hex(8)}"
         self.tokens[token] = claims["exp"]
         return 200, conforming("TokenResponse", {"accessToken": token})
+
+    def log_in_by_form(self, form):
+        names = {"grantType": "grant_type", "clientID": "client_id", "clientSecret": "client_secret"}
+        token = self.log_in({old: form.get(new) for old, new in names.items()})[1]["accessToken"]
+        reply = {"access_token": token, "token_type": "Bearer", "expires_in": self.token_lifetime}
+        return 200, conforming("OAuth2TokenResponse", reply)
 
     def list_projects(self, query, body):
         # runapy's model of this reply is a report's, of the same name, so it cannot judge it.

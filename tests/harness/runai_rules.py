@@ -2,6 +2,11 @@
 
 import json
 import re
+import sys
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec, module_from_spec
+from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
@@ -27,12 +32,20 @@ def require(condition, message, status=400):
         raise ApiError(status, message)
 
 
+@cache
+def vendor_model(name):
+    """runapy's packages import all its models, which takes many seconds, so they are entered unrun."""
+    for package in ("runai", "runai.models"):
+        if package not in sys.modules:
+            sys.modules[package] = module_from_spec(find_spec(package))
+    index = Path(sys.modules["runai.models"].__file__).read_text()
+    return getattr(import_module(re.search(rf"from (\S+) import \(?\s*{name}\b", index)[1]), name)
+
+
 def conforming(model_name, body, status=500):
     """A reply that breaks the model is this server's fault, and a request that does is the client's."""
-    from runai import models
-
     try:
-        parsed = getattr(models, model_name).model_validate_json(json.dumps(body))
+        parsed = vendor_model(model_name).model_validate_json(json.dumps(body))
     except ValidationError as error:
         raise ApiError(status, f"not a {model_name}: {error}") from None
     _refuse_unknown_keys(parsed, body, status)

@@ -40,8 +40,8 @@ class RunaiWorkload:
 
     @property
     def gpus(self):
-        """Of all its pods together."""
-        return self.spec.get("compute", {}).get("gpuDevicesRequest", 0) * len(self._pod_names())
+        """Of each pod."""
+        return self.spec.get("compute", {}).get("gpuDevicesRequest", 0)
 
     @property
     def log_kind(self):
@@ -193,7 +193,7 @@ class RunaiWorkload:
                 "NUM_PROCESSES": str(len(names)),
                 "PROCESS_ID": str(rank),
             }
-        per_node = self.gpus // len(names) or 1
+        per_node = self.gpus or 1
         sizes = {"PET_NNODES": len(names), "PET_NPROC_PER_NODE": per_node} if framework == "PyTorch" else {}
         places = {"MASTER_ADDR": names[0], "MASTER_PORT": 23456, "RANK": rank, "WORLD_SIZE": len(names)}
         if sizes:
