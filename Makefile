@@ -35,6 +35,7 @@ venv: $(TEST_ENV)
 
 system-packages:
 	tests/harness/install-packages.sh
+	tests/harness/install-seaweedfs.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

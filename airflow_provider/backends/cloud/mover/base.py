@@ -25,7 +25,7 @@ class Mover(Protocol):
     ) -> Upload | None:
         """`spec` is prepared, and `name` is from `names.upload_name`. It becomes the name of `Upload.job`.
 
-        The upload that is returned also has a job id, by which it is found while the platform's list lags.
+        Once started, it is announced again with a job id, by which it is found while a list lags.
         """
 
     def poll(self, uploads: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:

@@ -41,7 +41,7 @@ class Crew:
     def status(self, upload: JobRef) -> JobStatus | None:
         if not self.movers:
             return JobStatus(State.CANCELLED, upload.job_id) if upload.job_id else None
-        job_id = upload.job_id or upload.name
+        job_id = upload.job_id or self.movers[-1].id
         if self.live:
             why = next((f": {mover.message}" for mover in self.live if mover.message), "")
             return JobStatus(State.PENDING, job_id, f"{len(self.live)} data mover(s) to go{why}")

@@ -70,7 +70,9 @@ class WorkloadMover:
                 env = script.variables(self.root_dir, upload, owner, cargo, part)
                 made.append(self._create(mover_name(name, part, len(cargo.parts)), env, spec))
             on_failure.pop_all()
-        return replace(upload, job=replace(upload.job, job_id=made[-1].id))
+        started = replace(upload, job=replace(upload.job, job_id=made[-1].id))
+        announce(started)
+        return started
 
     def poll(self, uploads: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
         return {upload: crew.status(upload) for upload, crew in find_crews(self.platform, uploads).items()}

@@ -1,0 +1,25 @@
+"""Ship a tree in a process of its own, and print by how much its peak memory rose."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+from moving import Site
+
+from airflow_provider.job.stored import to_json
+
+
+def megabytes(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+
+
+if __name__ == "__main__":
+    site = Site(json.load(sys.stdin))
+    # Idle is a worker that has loaded its libraries and has sent nothing.
+    site.backend.describe()
+    site.mover.route.clear("nothing")
+    Path("/proc/self/clear_refs").write_text("5")
+    idle = megabytes("VmRSS")
+    upload = site.ship(Path(sys.argv[1]))
+    print(json.dumps({"upload": to_json(upload), "idle": idle, "rise": megabytes("VmHWM") - idle}))

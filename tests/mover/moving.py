@@ -1,0 +1,80 @@
+"""Drive a backend's data mover, and look at what reached the volume."""
+
+import random
+import secrets
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from airflow_provider.backends.cloud import names
+from airflow_provider.backends.store.scripts import CHECKOUT_CODE, VERIFY_CODE
+from airflow_provider.job.arguments import build_spec
+from airflow_provider.job.identity import Owner
+from airflow_provider.packaging.snapshot import take_snapshot
+from airflow_provider.packaging.sources import LocalCode
+from harness.host import backend_for
+from harness.waiting import wait_until
+
+
+def write_noise(path, size):
+    with path.open("wb") as file:
+        for start in range(0, size, 1 << 20):
+            file.write(random.randbytes(min(1 << 20, size - start)))
+
+
+@dataclass
+class Site:
+    """`requests` is what was asked of the platform, after `tamper` has had it."""
+
+    connection: dict
+    owner: Owner = field(default_factory=lambda: Owner(secrets.token_hex(4), "dag", "run", "task"))
+    requests: list = field(default_factory=list)
+    announced: list = field(default_factory=list)
+    tamper: object = lambda request: request
+
+    def __post_init__(self):
+        self.backend = backend_for(self.connection)
+        self.mover, self.platform = self.backend._mover, self.backend._platform
+        self.root = Path(self.connection["extra"]["root_dir"])
+
+    def ship(self, tree):
+        create = self.platform.create
+
+        def recorded(request):
+            self.requests.append(self.tamper(request))
+            return create(self.requests[-1])
+
+        self.platform.create = recorded
+        try:
+            with take_snapshot(LocalCode(str(tree)), base_dir=tree, git_login=None) as snapshot:
+                self.digest = snapshot.digest
+                spec = build_spec({"command": "true", "gpus_per_node": 2, "secrets": {"TOKEN": "token"}})
+                return self.backend.ship_code(snapshot, spec, self.owner, self.announced.append)
+        finally:
+            del self.platform.create
+
+    def wait(self, upload):
+        wait_until(lambda: not self.backend.poll([upload.job])[upload.job].state.is_live, 120, interval=0.2)
+
+    def finish(self, upload):
+        """As another worker would."""
+        self.wait(upload)
+        return backend_for(self.connection).finish_upload(upload)
+
+    def send(self, tree):
+        return self.finish(self.ship(tree))
+
+    def movers(self):
+        return self.platform.list(names.task_prefix(names.upload_name(self.owner)))
+
+    def assert_no_movers(self):
+        """A platform takes a moment to delete."""
+        wait_until(lambda: not self.movers(), 30, interval=0.1, explain=lambda: str(self.movers()))
+
+    def assert_holds(self, tree):
+        """Checks the code out as a job does."""
+        copy = tree.with_name(f"checkout-{secrets.token_hex(4)}")
+        script = f'{CHECKOUT_CODE}{VERIFY_CODE}checkout_code "$@" link && verify_code "$@"'
+        subprocess.run(["bash", "-c", script, "bash", self.root, self.digest, copy], check=True)
+        subprocess.run(["diff", "-r", "--no-dereference", tree, copy], check=True)
+        return copy

@@ -1,0 +1,143 @@
+import base64
+import json
+import logging
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import psutil
+import pytest
+from moving import write_noise
+
+from airflow_provider.backends.base import Upload
+from airflow_provider.backends.cloud import payload
+from airflow_provider.job.errors import GpuJobsError
+from airflow_provider.job.status import Cancellation
+from airflow_provider.job.stored import from_json
+from harness.lepton import LeptonServer
+from harness.machine import LOOPBACK
+from harness.s3 import S3Server
+
+pytestmark = pytest.mark.xdist_group("s3")
+URL = f"{payload.DATA}0"
+on_one_cloud = pytest.mark.parametrize("cloud", [LeptonServer], indirect=True, ids=["lepton"])
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    for name, value in s3_server.environment().items():
+        monkeypatch.setenv(name, value)
+    return s3_server
+
+
+@pytest.fixture
+def prefix():
+    return secrets.token_hex(4)
+
+
+def url_of(request):
+    return base64.b64decode(request.env[URL]).decode()
+
+
+def with_url(request, url):
+    return replace(request, env={**request.env, URL: payload.encode(url.encode())})
+
+
+def test_the_server_listens_on_loopback_only(s3):
+    sockets = s3.sandbox.process("weed").net_connections()
+    assert {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN} == {LOOPBACK}
+
+
+@on_one_cloud
+def test_200_mb_arrive_intact_with_flat_memory(site_with, s3, prefix, tree):
+    site = site_with(staging_url=s3.staging_url(prefix))
+    write_noise(tree / "weights", 200 << 20)
+    here = Path(__file__).parent
+    shipped = subprocess.run(
+        [sys.executable, here / "measure_shipping.py", tree],
+        input=json.dumps(site.connection).encode(),
+        env={**os.environ, "PYTHONPATH": str(here.parent)},
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    answer = json.loads(shipped.stdout.splitlines()[-1])
+    upload = from_json(Upload, answer["upload"])
+    print(f"Peak memory was {answer['rise']:.0f} MB above an idle {answer['idle']:.0f} MB")
+
+    assert answer["rise"] < 100
+    assert len(s3.keys(prefix)) == 1
+    assert site.finish(upload)
+    assert not s3.keys(prefix)
+    site.digest = upload.digest
+    site.assert_holds(tree)
+    (tree / "weights").unlink()
+
+
+def test_a_cancel_removes_the_object(cloud, site_with, s3, prefix, tree, caplog):
+    caplog.set_level(logging.INFO)
+    cloud.hold = True
+    site = site_with(staging_url=s3.staging_url(prefix))
+    upload = site.ship(tree)
+    assert len(s3.keys(prefix)) == 1
+
+    site.backend.cancel(upload.job, Cancellation("its task was cleared"))
+
+    assert not s3.keys(prefix)
+    site.assert_no_movers()
+    assert f"through {s3.staging_url(prefix)}, because" in caplog.text
+    assert "Signature" in url_of(site.requests[0]) and "Signature" not in caplog.text
+
+
+@on_one_cloud
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (lambda url: url.replace(".tar.gz", ".other"), "403"),
+        (lambda url: url.replace("http", "web", 1), "not an http"),
+    ],
+    ids=["refused", "echoed"],
+)
+def test_a_failed_download_does_not_show_the_signature(site_with, s3, prefix, tree, spoil, complaint):
+    site = site_with(staging_url=s3.staging_url(prefix))
+    site.tamper = lambda request: with_url(request, spoil(url_of(request)))
+
+    with pytest.raises(GpuJobsError, match=rf"(?s){complaint}.*staging_url") as raised:
+        site.send(tree)
+
+    assert urlsplit(url_of(site.requests[0])).query[:20] not in str(raised.value)
+    assert not s3.keys(prefix)
+    site.assert_no_movers()
+
+
+def test_a_mover_that_hangs_ends_itself(site_with, s3, prefix, tree):
+    site = site_with(staging_url=s3.staging_url(prefix), mover_timeout="1s")
+    with socket.create_server((LOOPBACK, 0)) as silent:
+        site.tamper = lambda request: with_url(request, f"http://{LOOPBACK}:{silent.getsockname()[1]}/code")
+        with pytest.raises(GpuJobsError, match=r"(?s)exit code 124.*mover_timeout"):
+            site.send(tree)
+
+    assert not s3.keys(prefix)
+    site.assert_no_movers()
+    assert not list((site.root / "store/incoming").iterdir())
+
+
+@on_one_cloud
+def test_a_store_that_refuses_starts_no_mover(site_with, s3, prefix, tree, monkeypatch):
+    connection = json.loads(s3.environment()[f"AIRFLOW_CONN_{s3.conn_id.upper()}"])
+    monkeypatch.setenv("AIRFLOW_CONN_WRONG_KEY", json.dumps({**connection, "password": "wrong"}))
+    site = site_with(staging_url=f"s3://wrong_key@staging/{prefix}")
+
+    with pytest.raises(GpuJobsError, match="Could not write to the connection's staging_url"):
+        site.ship(tree)
+    assert not site.requests
