@@ -28,9 +28,9 @@ def put(api: Api, run_name: str, values: Mapping[str, str]) -> Mapping[str, Plat
 
     def replace_all(client: sdk.APIClient) -> None:
         # A secret cannot be overwritten, and an earlier attempt may have left some.
-        for secret in client.secret.list_all():
-            if secret.name in names.values():
-                client.secret.delete(secret.name)
+        for secret in client._get("/usersecrets").json() or []:
+            if secret["name"] in names.values():
+                client.secret.delete(secret["name"])
         client.secret.create(items)
 
     api.call(replace_all)
