@@ -1,5 +1,6 @@
 import pytest
 
+from harness.clouds import CLOUDS, cloud_server
 from harness.host import Task, backend_for
 
 
@@ -14,8 +15,26 @@ def local(tmp_path, monkeypatch):
     return backend_for({"conn_type": "gpujobs_local", "extra": {"root_dir": str(tmp_path / "the root")}})
 
 
-@pytest.fixture(params=["slurm", "local"])
+@pytest.fixture
+def dgx_cloud():
+    with cloud_server("dgx_cloud") as server:
+        yield backend_for(server.connection())
+
+
+@pytest.fixture
+def lepton():
+    with cloud_server("lepton") as server:
+        yield backend_for(server.connection())
+
+
+@pytest.fixture(params=["slurm", "local", *CLOUDS])
 def backend(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["slurm", "local"])
+def shell_backend(request):
+    """One whose run directories the worker reaches."""
     return request.getfixturevalue(request.param)
 
 

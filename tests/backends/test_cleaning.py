@@ -18,9 +18,9 @@ WEEK = timedelta(days=7)
 SAVE = 'echo weights > "$JOB_CHECKPOINT_DIR/model"'
 
 
-@pytest.fixture(params=["slurm", "local"])
-def backend(request):
-    return request.getfixturevalue(request.param)
+@pytest.fixture
+def backend(shell_backend):
+    return shell_backend
 
 
 @pytest.fixture

@@ -125,7 +125,7 @@ def test_secrets_are_delivered_masked_and_removed(backend):
     secret = "s3cr3t'$x*\nsecond line"
     task = Task(backend, variables={"key": secret})
     command = """
-        stat -c 'mode %a' "$JOB_RUN_DIR/secrets.sh"
+        stat -c 'mode %a' "$GPUJOBS_SECRETS"
         printf %s "$TOKEN" | sha256sum > "$JOB_RUN_DIR/sum"
         printf 'split %s' "${TOKEN:0:4}"; sleep 0.5; echo "${TOKEN:4}"
         python -c "import json, os; print(json.dumps([os.environ['TOKEN']]))" > "$JOB_RESULT_FILE"
@@ -148,10 +148,11 @@ def test_a_missing_secret_is_found_before_anything_is_sent(task, tmp_path):
     with pytest.raises(InvalidJob, match=r"secrets\['TOKEN'\]"):
         task.run("true", code=LocalCode(tmp_path), secrets={"TOKEN": "absent"})
 
-    assert not list(Path(task.backend.run_dir("x")).parent.parent.glob("*"))
+    assert not list(Path(task.backend.new_run_dir(task.owner())).parents[1].glob("*"))
 
 
-def test_two_jobs_on_one_node_get_different_ports(backend):
+def test_two_jobs_on_one_node_get_different_ports(shell_backend):
+    backend = shell_backend
     first, second = Task(backend), Task(backend)
     for each in (first, second):
         each.start("echo $MASTER_PORT; sleep 300")
@@ -196,7 +197,9 @@ def test_a_job_refuses_damaged_code_and_the_retry_mends_it(backend, tmp_path):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/a.txt").write_text("original\n")
     code = LocalCode(tmp_path / "src")
-    Task(backend).run("chmod u+w a.txt; echo changed >> a.txt", code=code)
+    root = Path(Task(backend).run("true", code=code)["run_dir"]).parents[1]
+    [stored] = (root / "store/objects").iterdir()
+    stored.write_text("changed\n")
     later = Task(backend)
 
     assert "code was changed" in str(failure(later, "cat a.txt", code=code))
@@ -236,6 +239,8 @@ def test_every_script_of_a_run_is_clean_under_shellcheck(backend, tmp_path):
         max_resumes=1,
         gpus_per_node=1,
     )
+    for each in (plain, full):
+        wait_until(lambda each=each: not each.status.state.is_live)
     scripts = [
         f"{each.job.run_dir}/{name}.sh" for each in (plain, full) for name in ("job", "task", "command")
     ]

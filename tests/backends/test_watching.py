@@ -47,7 +47,8 @@ def test_output_without_a_line_end_is_a_sign_of_life_also_while_secrets_are_mask
     assert "16 of 16 ***" in task.lines
 
 
-def test_a_flood_is_capped_and_does_not_hold_up_another_job(backend):
+def test_a_flood_is_capped_and_does_not_hold_up_another_job(shell_backend):
+    backend = shell_backend
     loud, quiet = Task(backend), Task(backend)
     flood = f"yes $(printf %0999d 0) | head -n 60000; {GATED}"
     followers = [Follower(start_running(loud, flood)), Follower(start_running(quiet))]

@@ -14,7 +14,7 @@ from airflow_provider.lifecycle.lifecycle import Lifecycle
 from airflow_provider.lifecycle.lookout import Lookout
 from airflow_provider.lifecycle.order import Order
 from airflow_provider.lifecycle.state import Staging, TaskState
-from airflow_provider.lifecycle.steps import Done, Pause
+from airflow_provider.lifecycle.steps import Done, Pause, Watch
 from airflow_provider.packaging.snapshot import take_snapshot
 
 POLL_INTERVAL = 0.3
@@ -67,9 +67,15 @@ class Task:
     def cleared(self):
         return replace(self.retried(), generation=self.generation + 1)
 
-    def start(self, command, **arguments):
-        """Take the first step only, as a worker does before it defers."""
+    def first_step(self, command, **arguments):
         return Lifecycle(order(command, **arguments), self).advance()
+
+    def start(self, command, **arguments):
+        """Go only as far as a worker does before it defers on the job."""
+        lifecycle, ending = Lifecycle(order(command, **arguments), self), None
+        while isinstance(step := lifecycle.advance(ending), Watch) and self.load_staging():
+            ending = self.follow(step)
+        return step
 
     def run(self, command, **arguments):
         lifecycle, ending = Lifecycle(order(command, **arguments), self), None
@@ -90,7 +96,8 @@ class Task:
 
     @property
     def job_log(self):
-        return Path(self.job.run_dir, "job.log").read_text(errors="replace")
+        path = Path(self.job.run_dir, "job.log")
+        return path.read_text(errors="replace") if path.exists() else ""
 
     @property
     def starts(self):

@@ -57,6 +57,15 @@ class CloudBackend(Backend):
         request.check_size(spec)
         if not self._prepared(spec).image:
             raise InvalidJob("image is missing, and a cloud job needs one. Set it here or on the connection.")
+        # A checkpoint that is written beside the volumes would vanish with its pod.
+        checkpoints = self._checkpoint_path(spec.checkpoint_dir or ".")
+        try:
+            self._platform.prepare(spec, checkpoints)
+        except InvalidJob:
+            raise InvalidJob(
+                f"Checkpoints would go to {checkpoints}, which is on no shared volume that the job can write. "
+                "Mount one there, or change checkpoint_dir or the connection's checkpoint_root."
+            ) from None
 
     def ship_code(
         self, snapshot: Snapshot, spec: JobSpec, owner: Owner, announce: Callable[[Upload], None]
@@ -70,10 +79,7 @@ class CloudBackend(Backend):
         return self._run_dir(names.job_name(owner))
 
     def checkpoint_dir(self, owner: Owner, chosen: str | None) -> str:
-        if chosen and chosen.startswith("~"):
-            raise InvalidJob("checkpoint_dir cannot start with ~ on a cloud, where a pod's home is not kept.")
-        root = self._roots.checkpoint_root or f"{self._roots.root_dir}/checkpoints"
-        return posixpath.normpath(posixpath.join(root, chosen or owner.checkpoint_path))
+        return self._checkpoint_path(chosen or owner.checkpoint_path)
 
     def submit(self, submission: Submission) -> str:
         name, digest = JobRef(submission.run_dir).name, submission.info.code_digest
@@ -129,6 +135,9 @@ class CloudBackend(Backend):
         return None
 
     def close_run(self, job: JobRef) -> Outputs:
+        if _is_upload(job):
+            self._mover.cancel(job)
+            return Outputs()
         workload = self._workload(job) if job.run_dir else None
         if workload is None:
             return self._close(job, None, Story(job.name))
@@ -146,7 +155,11 @@ class CloudBackend(Backend):
             StoredRun(JobRef(self._run_dir(each.name), each.id), self._info(each), timedelta(0), False)
             for each in live
         ]
-        return Inventory(runs, [])
+        uploads = [
+            StoredRun(upload, RunInfo(owner, 0, ""), timedelta(0), False)
+            for upload, owner in self._mover.live_uploads().items()
+        ]
+        return Inventory([*runs, *uploads], [])
 
     def remove(self, removal: Removal) -> int:
         raise InvalidJob(
@@ -156,6 +169,12 @@ class CloudBackend(Backend):
 
     def _prepared(self, spec: JobSpec) -> JobSpec:
         return self._platform.prepare(spec, self._roots.root_dir)
+
+    def _checkpoint_path(self, path: str) -> str:
+        if path.startswith("~"):
+            raise InvalidJob("checkpoint_dir cannot start with ~ on a cloud, where a pod's home is not kept.")
+        root = self._roots.checkpoint_root or f"{self._roots.root_dir}/checkpoints"
+        return posixpath.normpath(posixpath.join(root, path))
 
     def _run_dir(self, name: str) -> str:
         return f"{self._roots.root_dir}/runs/{name}"

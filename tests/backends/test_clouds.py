@@ -1,0 +1,235 @@
+"""What only a cloud can do to a job, on both local servers."""
+
+import json
+import secrets
+import shutil
+from pathlib import Path
+
+import pytest
+
+from airflow_provider import LocalCode
+from airflow_provider.backends.cloud import library
+from airflow_provider.job.errors import GpuJobsError, InvalidJob
+from airflow_provider.job.status import Cancellation, State
+from airflow_provider.lifecycle.follower import Follower
+from airflow_provider.lifecycle.lifecycle import abandon
+from airflow_provider.lifecycle.lookout import Lookout
+from airflow_provider.lifecycle.maintenance import Caretaker
+from harness.clouds import CLOUDS, cloud_server
+from harness.endings import failure, let_go, start_running, wait_for_output
+from harness.host import Task, backend_for
+from harness.jobs import GATED
+from harness.waiting import wait_until
+
+ON_NODE_0 = f"(( NODE_RANK )) && {{ echo 'the other is up'; exec sleep 300; }}\n{GATED}"
+
+
+@pytest.fixture(params=CLOUDS)
+def server(request):
+    with cloud_server(request.param) as server:
+        yield server
+
+
+@pytest.fixture
+def backend(server):
+    return backend_for(server.connection())
+
+
+@pytest.fixture
+def code(tmp_path):
+    (tmp_path / "answer").write_text("42\n")
+    return LocalCode(tmp_path)
+
+
+def jobs_of(server):
+    return [workload for workload in server.workloads if workload.name.startswith("gj")]
+
+
+def movers_of(server):
+    return [workload for workload in server.workloads if workload.name.startswith("gm")]
+
+
+def wait_until_free(server):
+    wait_until(lambda: not any(workload.is_live for workload in server.workloads))
+    assert all(pod.exit_code is not None for workload in server.workloads for pod in workload.pods)
+
+
+def test_n_nodes_are_n_pods_and_need_no_python(server, task, code):
+    task.run('echo "node $NODE_RANK of $NNODES: $(<answer)"', nodes=3, code=code, image="example/no-python:1")
+
+    [job] = jobs_of(server)
+    assert len(job.pods) == 3
+    assert sorted(task.job_log.splitlines()) == [f"node {rank} of 3: 42" for rank in range(3)]
+    assert all(mover.is_deleted for mover in movers_of(server))
+
+
+@pytest.mark.parametrize("task_id", ["Überlang_" * 20, "9", "-._", "group.by-lepton"])
+def test_any_task_id_gives_a_name_that_the_platform_takes(backend, task_id):
+    assert Task(backend, task_id=task_id).run("true")["state"] == "succeeded"
+
+
+def test_a_create_whose_answer_is_lost_is_found_and_not_repeated(server, task):
+    server.lose_next_create_answer()
+
+    task.run('echo "$JOB_ATTEMPT" >> "$JOB_CHECKPOINT_DIR/starts"')
+
+    assert (len(server.workloads), task.starts) == (1, [1])
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_cancel_frees_every_pod_and_removes_the_secrets(server, backend, nodes):
+    task = Task(backend, variables={"key": "very-secret-value"})
+    start_running(task, nodes=nodes, secrets={"TOKEN": "key"})
+    assert server.secrets
+    assert "very-secret-value" not in json.dumps(server.workloads[0].body)
+
+    backend.cancel(task.job, Cancellation("the test said so"))
+
+    wait_until_free(server)
+    assert not server.secrets
+
+
+def test_a_secret_of_the_platform_is_delivered_masked_and_kept(server, task):
+    held = server.add_secret("hub-token", "held-by-the-platform")
+
+    task.run('echo "$TOKEN has ${#TOKEN}"', secrets={"TOKEN": held}, host_setup='echo "[$TOKEN]"')
+
+    assert task.job_log == "[]\n*** has 20\n"
+    assert len(server.secrets) == 1
+
+
+def test_a_preempted_job_starts_again_and_its_log_stays_whole(server, task):
+    watch = start_running(task, nodes=2)
+    follower, lookout, lines = Follower(watch), Lookout(lambda: task.backend), []
+
+    def has_shown(text):
+        lines.extend(follower.see(lookout.look([probe := follower.probe])[probe], 0))
+        return follower.ending if text is None else text in lines
+
+    wait_until(lambda: has_shown("attempt 1 is up"))
+    server.preempt(task.job.name)
+    wait_until(lambda: has_shown("attempt 2 is up"), explain=lambda: f"{lines}\n{task.job_log}")
+    let_go(task)
+    wait_until(lambda: has_shown(None))
+
+    assert (follower.ending.status.state, follower.ending.status.attempt) == (State.SUCCEEDED, 2)
+    assert [lines.count(f"attempt {text}") for text in ("1 is up", "2 is up", "2 is through")] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(("index", "cause", "state"), [(1, "oom", "out_of_memory"), (0, "node", "node_failed")])
+def test_a_pod_that_is_killed_ends_the_job_with_the_platforms_cause(server, task, monkeypatch, index, cause, state):
+    monkeypatch.setattr("airflow_provider.backends.cloud.backend.LOG_LAG_SECONDS", 2)
+    start_running(task, ON_NODE_0, nodes=2)
+    wait_for_output(task, "the other is up")
+
+    server.fail_pod(task.job.name, index, cause)
+
+    assert failure(task, ON_NODE_0, nodes=2).result["state"] == state
+    wait_until_free(server)
+
+
+def test_a_job_stopped_in_the_console_is_cancelled(server, task):
+    start_running(task)
+
+    server.stop_from_console(task.job.name)
+
+    assert failure(task).result["state"] == "cancelled"
+
+
+def test_a_job_that_stays_queued_meets_its_pending_timeout(server, task):
+    server.hold = True
+
+    assert "pending_timeout" in failure(task, pending_timeout="1s").result["reason"]
+    wait_until_free(server)
+
+
+def test_an_outage_is_said_once_and_is_no_failure(server, task):
+    follower, lookout = Follower(start_running(task)), Lookout(lambda: task.backend)
+
+    with server.outage():
+        said = [line for _ in range(2) for line in follower.see(lookout.look([p := follower.probe])[p], 0)]
+        let_go(task)
+
+    assert len(said) == 1
+    assert not follower.ending
+    assert task.run(GATED)["result"] == {"attempt": 1}
+
+
+def test_a_purged_snapshot_is_sent_again_without_a_retry(server, backend, code):
+    first = Task(backend).run("true", code=code)
+    Task(backend).run("true", code=code)
+    assert len(movers_of(server)) == 1
+    shutil.rmtree(Path(first["run_dir"]).parents[1] / "store")
+
+    assert Task(backend).run('cp answer "$JOB_RESULT_FILE"', code=code)["result"] == 42
+    assert all(mover.is_deleted for mover in movers_of(server))
+
+
+def test_movers_go_when_they_time_out_or_their_task_does(server, code):
+    server.hold = True
+    with pytest.raises(GpuJobsError, match="mover_timeout"):
+        Task(backend_for(server.connection(mover_timeout="1s"))).run("true", code=code)
+    task = Task(backend_for(server.connection()))
+    task.first_step("true", code=code)
+
+    abandon(task, "time is up")
+
+    assert [mover.is_deleted for mover in server.workloads] == [True, True]
+
+
+def test_a_flood_is_capped_inside_the_job_and_its_end_is_still_quoted(task, caplog):
+    caplog.set_level("INFO")
+
+    error = failure(task, "yes $(printf %0999d 0) | head -n 20000; echo the end; exit 3")
+
+    shown = [*task.lines, *caplog.messages]
+    assert sum(line.endswith(f"All of it is in {task.job.run_dir}/job.log.") for line in shown) == 1
+    assert shown.count("0" * 999) < 9000
+    assert len(task.job_log.splitlines()) == 20001
+    assert str(error).endswith("  the end")
+
+
+def test_one_round_lists_once_and_reads_logs_within_the_budget(server, backend, monkeypatch):
+    followers = [Follower(start_running(Task(backend))) for _ in range(5)]
+    monkeypatch.setattr(library, "MOST_READS_AT_ONCE", 2)
+    monkeypatch.setattr(library, "READS_PER_SECOND", 0)
+    server.requests.clear()
+    backend.poll([follower.probe.job for follower in followers[:1]])
+    calls_for_one = len(server.requests)
+    server.requests.clear()
+
+    backend.poll([follower.probe.job for follower in followers])
+    assert len(server.requests) == calls_for_one
+    sights = Lookout(lambda: backend).look([follower.probe for follower in followers])
+    assert sum(sight.chunk is not None for sight in sights.values()) == 2
+
+
+def test_the_reaper_cancels_jobs_and_movers_of_dead_tasks(server, backend, code):
+    orphan, watched, detached, uploading = (Task(backend) for _ in range(4))
+    server.hold = True
+    for task in (orphan, watched, detached):
+        task.start("true", detached=task is detached)
+    uploading.first_step("true", code=code)
+
+    reaped = Caretaker(backend, "test", lambda owner: owner.task_id == watched.task_id).reap(dry_run=False)
+
+    assert {job["task_id"] for job in reaped} == {orphan.task_id, uploading.task_id}
+    spared = {watched.job.name, detached.job.name}
+    wait_until(lambda: {workload.name for workload in server.workloads if workload.is_live} == spared)
+
+
+@pytest.mark.parametrize(
+    ("extras", "arguments", "message"),
+    [
+        ({"image": None}, {}, "image is missing"),
+        ({"root_dir": "/elsewhere/gpujobs"}, {}, "root_dir"),
+        ({}, {"checkpoint_dir": "~/mine"}, "checkpoint_dir"),
+        ({}, {"checkpoint_dir": "/elsewhere"}, "checkpoint"),
+        ({}, {"configs": {"noise": secrets.token_hex(500_000)}}, "code="),
+    ],
+)
+def test_bad_input_makes_no_workload(server, code, extras, arguments, message):
+    with pytest.raises(InvalidJob, match=message):
+        Task(backend_for(server.connection(**extras))).run("true", code=code, **arguments)
+
+    assert server.workloads == []
