@@ -1,6 +1,7 @@
 """The trigger that waits for a job, on any backend."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncIterator
 from dataclasses import replace
@@ -18,11 +19,13 @@ from airflow_provider.lifecycle.follower import Follower
 from airflow_provider.lifecycle.lookout import Probe
 from airflow_provider.lifecycle.steps import Ending, Watch
 from airflow_provider.triggers.bookmark import Bookmark, load_bookmark, save_bookmark
-from airflow_provider.triggers.settling import settle_seconds, triggerer_of
+from airflow_provider.triggers.settling import settle_seconds
 from airflow_provider.triggers.watcher import watcher_for
 
 KILL_PATIENCE_SECONDS = 3600
 _LINES_BETWEEN_YIELDS = 50
+# Airflow leaves a trigger's `triggerer_job_id` empty. A triggerer runs all its triggers in one process.
+_TRIGGERER = secrets.token_hex(8)
 # A round that is this late may have been frozen for so long that Airflow moved the trigger.
 _LATE_SECONDS = 5
 # Airflow ends a trigger that it moved well within this time.
@@ -87,30 +90,26 @@ class JobTrigger(BaseTrigger):
         kill.add_done_callback(_kills.discard)
         await asyncio.shield(kill)
 
-    @property
-    def _triggerer(self) -> str:
-        return str(triggerer_of(self))
-
     async def _follow(self) -> Ending:
-        bookmark = await self._save((await self._load()).opened_by(self._triggerer))
+        bookmark = await self._save((await self._load()).opened_by(_TRIGGERER))
         watch, follower = self._watch, Follower(self._watch, bookmark.progress)
         last_round = time.time()
         while not follower.ending:
             sight = await watcher_for(watch.conn_id).see(follower.probe, watch.poll_interval)
             is_late, last_round = time.time() - last_round > watch.poll_interval + _LATE_SECONDS, time.time()
-            if is_late and (await self._load()).holder not in (None, self._triggerer):
+            if is_late and (await self._load()).holder not in (None, _TRIGGERER):
                 bookmark = await self._stand_back()
                 follower = Follower(watch, bookmark.progress)
                 continue
             await self._say(follower.see(sight, time.time()))
             if follower.progress != bookmark.progress:
                 bookmark = await self._save(replace(bookmark, progress=follower.progress))
-        return replace(follower.ending, erasable_from=bookmark.first_shown_by.get(self._triggerer))
+        return replace(follower.ending, erasable_from=bookmark.first_shown_by.get(_TRIGGERER))
 
     async def _stand_back(self) -> Bookmark:
         """Another triggerer relays the log. If this trigger lives on, Airflow has given the job back."""
         await asyncio.sleep(_MOVED_WAIT_SECONDS)
-        return await self._save(replace(await self._load(), holder=self._triggerer))
+        return await self._save(replace(await self._load(), holder=_TRIGGERER))
 
     async def _load(self) -> Bookmark:
         return await asyncio.to_thread(load_bookmark, self.task_instance, self._watch.job.name)
@@ -142,7 +141,7 @@ class JobTrigger(BaseTrigger):
         """A task that is on its way to a worker was cleared, unless another triggerer sent it there."""
         if state == "deferred":
             return True
-        return state in ONGOING_STATES and (await self._load()).holder != self._triggerer
+        return state in ONGOING_STATES and (await self._load()).holder != _TRIGGERER
 
     async def _cancel(self, cancellation: Cancellation) -> None:
         watch = self._watch

@@ -9,11 +9,6 @@ from airflow.triggers.base import BaseTrigger
 SETTLE_SECONDS = 5.0
 
 
-def triggerer_of(trigger: BaseTrigger) -> str | None:
-    """`None` under `dag.test()`, which has no triggerer and no executor."""
-    job_id = getattr(trigger, "triggerer_job_id", None)
-    return None if job_id is None else str(job_id)
-
-
 def settle_seconds(trigger: BaseTrigger) -> float:
-    return SETTLE_SECONDS if triggerer_of(trigger) else 0.0
+    """Under `dag.test()` a trigger has no id, and there is no executor."""
+    return 0.0 if trigger.trigger_id is None else SETTLE_SECONDS

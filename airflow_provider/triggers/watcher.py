@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from airflow_provider.hooks.registry import connect
@@ -42,7 +43,8 @@ class Watcher:
             self._task = asyncio.create_task(self._serve(), context=contextvars.Context())
         serving = self._task
         try:
-            await asyncio.wait([turn, serving], return_when=asyncio.FIRST_COMPLETED)
+            either: list[asyncio.Future[Any]] = [turn, serving]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
             if not turn.done():
                 # The watcher has crashed, and no round would ever come.
                 serving.result()
