@@ -80,29 +80,3 @@ def test_a_secret_reaches_the_job_and_nothing_that_airflow_or_slurm_keep(airflow
     assert not any(secret.encode() in text for text in kept_by_slurm)
     kept = [job.log(), job.result, job.run.task_state(job.name), job.run.task_instance(job.name)]
     assert secret not in str(kept)
-
-
-@pytest.mark.parametrize("deferrable", [True, False])
-def test_marking_the_task_failed_cancels_the_job(airflow, cluster, deferrable):
-    job = JobTask.trigger(airflow, cluster.connection(), deferrable=deferrable)
-    job.wait_until_up()
-
-    job.run.mark(job.name, "failed")
-
-    job.slurm_states(cluster, ["CANCELLED"])
-
-
-@pytest.mark.parametrize("deferrable", [True, False])
-def test_clearing_the_task_replaces_the_job(airflow, cluster, deferrable):
-    job = JobTask.trigger(airflow, cluster.connection(), deferrable=deferrable)
-    job.wait_until_up()
-
-    job.run.clear(job.name)
-
-    job.wait_until_up(attempt=2)
-    job.let_go()
-    job.run.wait("success")
-    job.slurm_states(cluster, ["CANCELLED", "COMPLETED"])
-    old, new = cluster.jobs(job.name)
-    assert old.end <= new.start
-    assert job.starts == [1, 2]

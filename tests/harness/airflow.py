@@ -11,6 +11,7 @@ from pathlib import Path
 from harness.airflow_api import AirflowApi
 from harness.airflow_config import airflow_environment
 from harness.dag_run import DagRun
+from harness.freezing import frozen
 from harness.machine import LOOPBACK, SYSTEM_PATH, free_port, run
 from harness.postgres import Postgres, require_postgres
 from harness.sandbox import Sandbox, Service, end
@@ -78,6 +79,14 @@ class AirflowDeployment(Service):
         self.api("POST", "/pools", {"name": name, "slots": slots})
         return name
 
+    def resize_pool(self, name, slots):
+        """With no slots, its tasks stay `scheduled`."""
+        body = {"name": name, "slots": slots, "include_deferred": False}
+        self.api("PATCH", f"/pools/{name}", body, update_mask="slots")
+
+    def pause(self, dag_id, is_paused=True):
+        self.api("PATCH", f"/dags/{dag_id}", {"is_paused": is_paused}, update_mask="is_paused")
+
     def pool(self, name="default_pool"):
         """Holds `occupied_slots`, `running_slots`, `deferred_slots` and so on."""
         return self.api("GET", f"/pools/{name}")
@@ -86,6 +95,12 @@ class AirflowDeployment(Service):
         """Without a `logical_date`, templates have no `ds`."""
         body = {"conf": conf or {}, "logical_date": logical_date}
         return DagRun(self, dag_id, self.api("POST", f"/dags/{dag_id}/dagRuns", body)["dag_run_id"])
+
+    def backfill(self, dag_id, from_date, to_date):
+        """Its runs, oldest first."""
+        self.api("POST", "/backfills", {"dag_id": dag_id, "from_date": from_date, "to_date": to_date})
+        sql = "SELECT run_id FROM dag_run WHERE dag_id = %s AND run_type = 'backfill' ORDER BY logical_date"
+        return [DagRun(self, dag_id, run_id) for [run_id] in self.database.query(sql, dag_id)]
 
     def cli(self, *arguments, **options):
         return run(self.python, "-P", MAIN, *arguments, env=self.env, cwd=self.home, **options).stdout
@@ -103,6 +118,11 @@ class AirflowDeployment(Service):
         """SIGKILL it and its children, so a scheduler's workers too. Detached jobs live on."""
         process = self.sandbox.process(name)
         end([process, *process.children(recursive=True)])
+
+    def frozen_component(self, name):
+        """In this context it lives, but does nothing, and so misses its heartbeats."""
+        process = self.sandbox.process(name)
+        return frozen([process, *process.children(recursive=True)])
 
     def close(self):
         # A killed PostgreSQL would leave its shared memory behind.

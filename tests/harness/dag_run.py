@@ -5,6 +5,7 @@ from urllib.parse import quote
 
 import psutil
 
+from harness.freezing import frozen
 from harness.sandbox import end, tail
 from harness.waiting import wait_until
 
@@ -31,7 +32,7 @@ class DagRun:
     def task_instance(self, task, map_index=-1):
         return self._api("GET", self._instance_path(task, map_index))
 
-    def wait_for(self, task, *states, map_index=-1, try_number=None, timeout=120):
+    def wait_for(self, task, *states, map_index=-1, try_number=None, timeout=240):
         """Return the first of `states` seen. A task that ends in another fails the wait at once."""
 
         def reached():
@@ -46,7 +47,7 @@ class DagRun:
 
         return self._wait(reached, timeout, f"{task} never became {states}")[0]
 
-    def wait(self, expect=None, timeout=180):
+    def wait(self, expect=None, timeout=300):
         """Return the run's final state. If that is not `expect`, fail and show the logs."""
         self._wait(lambda: self.state() in FINISHED, timeout, "the run never ended")
         state = self.state()
@@ -54,10 +55,10 @@ class DagRun:
             raise AssertionError(f"The run ended as {state}, not {expect}\n{self.report()}")
         return state
 
-    def wait_for_log(self, task, text, *, map_index=-1, timeout=120):
+    def wait_for_log(self, task, text, *, map_index=-1, try_number=None, timeout=240):
         def logged():
             run_is_over = self.state() in FINISHED
-            is_logged = text in self.log(task, map_index=map_index)
+            is_logged = text in self.log(task, try_number, map_index)
             if run_is_over and not is_logged and self.state(task, map_index) in FINISHED:
                 raise AssertionError(f"{task} ended and never logged {text!r}\n{self.report()}")
             return is_logged
@@ -99,6 +100,14 @@ class DagRun:
     def mark_run(self, state):
         self._api("PATCH", self._path, {"state": state})
 
+    def backdate(self, by):
+        """Make the run and its tasks look as if they had started that much earlier."""
+        query, ids = self._deployment.database.query, (self.dag_id, self.run_id)
+        where = "WHERE dag_id = %s AND run_id = %s"
+        times = "start_date = start_date - %s, trigger_timeout = trigger_timeout - %s"
+        query(f"UPDATE dag_run SET start_date = start_date - %s {where}", by, *ids)
+        query(f"UPDATE task_instance SET {times} {where}", by, by, *ids)
+
     def delete(self):
         """Delete the run, as the API does. The API refuses one that is running, so do that in SQL."""
         if self.state() == "running":
@@ -112,12 +121,21 @@ class DagRun:
         def pid():
             return self.state(task, map_index) == "running" and self._task_column("pid", task, map_index)
 
-        return self._wait(pid, 120, f"{task} never ran")
+        return self._wait(pid, 240, f"{task} never ran")
+
+    def kill_task(self, task, map_index=-1):
+        """SIGKILL the task alone, as the kernel does when memory runs out. Its supervisor tells Airflow."""
+        end([psutil.Process(self.worker_pid(task, map_index))])
 
     def kill_worker(self, task, map_index=-1):
         """SIGKILL the task and its supervisor, so that only the missing heartbeats tell Airflow."""
         runner = psutil.Process(self.worker_pid(task, map_index))
         end([runner.parent(), runner])
+
+    def frozen_worker(self, task, map_index=-1):
+        """In this context the task and its supervisor live, but Airflow hears nothing of them."""
+        runner = psutil.Process(self.worker_pid(task, map_index))
+        return frozen([runner.parent(), runner])
 
     def report(self):
         """The tasks' states and logs, from disk, since the API server may be what broke."""

@@ -1,4 +1,4 @@
-"""One job task in a real Airflow, and the witnesses of what became of it."""
+"""Job tasks in a real Airflow, and the witnesses of what became of them."""
 
 import secrets
 from dataclasses import dataclass
@@ -11,9 +11,10 @@ from datetime import timedelta
 from airflow.sdk import DAG
 from airflow_provider import *
 {preamble}
-with DAG(DAG_ID, default_args={{"retry_delay": timedelta(seconds=1)}}):
-    {operator}(task_id={task!r}, conn_id={task!r}, poll_interval=1, {arguments})
+with DAG(DAG_ID, default_args={{"retry_delay": timedelta(seconds=1)}}, {options}):
+    {tasks}
 """
+SABOTEUR = Path(__file__).with_name("saboteur.py").read_text()
 # It notes each start, and runs until the test lets it go.
 GATED = """
 echo "$JOB_ATTEMPT" >> "$JOB_CHECKPOINT_DIR/starts"
@@ -34,27 +35,39 @@ class JobTask:
     @classmethod
     def trigger(cls, airflow, connection, *, operator="JobOperator", preamble="", command=GATED, **arguments):
         """An argument that is a `Source` stands in the DAG as Python, any other as its repr."""
-        name = f"job{secrets.token_hex(4)}"
-        airflow.add_connection(name, connection)
-        words = ", ".join(f"{key}={value!r}" for key, value in {"command": command, **arguments}.items())
-        dag_id = airflow.add_dag(DAG.format(operator=operator, task=name, preamble=preamble, arguments=words))
-        return cls(airflow.trigger(dag_id), name, Path(connection["extra"]["root_dir"]))
+        task = {"operator": operator, "command": command, **arguments}
+        return cls.trigger_many(airflow, connection, {"job": task}, preamble=preamble)["job"]
+
+    @classmethod
+    def trigger_many(cls, airflow, connection, cases, *, preamble="", **dag_options):
+        """One run with a task for each case. `cases` and the result are dicts by the case's name."""
+        suffix = secrets.token_hex(4)
+        conn_id = airflow.add_connection(f"job{suffix}", connection)
+        tasks = [_task(task_id=case + suffix, **{"conn_id": conn_id, **cases[case]}) for case in cases]
+        source = DAG.format(preamble=preamble, options=_words(dag_options), tasks="\n    ".join(tasks))
+        run = airflow.trigger(airflow.add_dag(source))
+        return {case: cls(run, case + suffix, Path(connection["extra"]["root_dir"])) for case in cases}
 
     @property
     def checkpoint_dir(self):
         [directory] = wait_until(
-            lambda: list(self.root_dir.glob("checkpoints/*/*/*")), 120, explain=self.run.report
+            lambda: list(self.root_dir.glob(f"checkpoints/*/*/{self.name}-*")), 240, explain=self.run.report
         )
         return directory
 
     @property
     def starts(self):
-        files = self.root_dir.glob("checkpoints/*/*/*/starts")
+        files = self.root_dir.glob(f"checkpoints/*/*/{self.name}-*/starts")
         return [int(line) for path in files for line in path.read_text().split()]
 
     @property
     def result(self):
         return self.run.xcom(self.name)
+
+    @property
+    def cancel_reason(self):
+        [mark] = self.root_dir.glob(f"runs/{self.name}-*/state/cancelled")
+        return mark.read_text().strip().partition(" ")[2]
 
     def log(self, try_number=None):
         return self.run.log(self.name, try_number)
@@ -65,6 +78,9 @@ class JobTask:
     def wait_until_up(self, attempt=1):
         """Until the job runs and whoever watches it has seen that."""
         self.run.wait_for_log(self.name, f"attempt {attempt} is up")
+
+    def wait_for_strike(self, flags):
+        wait_until((flags / self.name).exists, 240, explain=self.run.report)
 
     def let_go(self, exit_code=0):
         ready = self.checkpoint_dir / "ready"
@@ -84,3 +100,11 @@ class JobTask:
 class Source(str):
     def __repr__(self):
         return str(self)
+
+
+def _task(operator="JobOperator", **arguments):
+    return f"{operator}({_words({'command': GATED, 'poll_interval': 1, **arguments})})"
+
+
+def _words(arguments):
+    return ", ".join(f"{name}={value!r}" for name, value in arguments.items())
