@@ -9,11 +9,14 @@ ONGOING_STATES = ("running", "deferred", "scheduled", "queued", "up_for_retry")
 
 
 def task_state(dag_id: str, run_id: str, task_id: str, map_index: int) -> str | None:
-    """`None` for a task that was cleared or deleted. Raises AirflowRuntimeError without an answer."""
+    """Airflow's state, or "deleted". Raises AirflowRuntimeError without an answer.
+
+    `None` follows a clear, and also a scheduler's reset of the tasks of another that it took for dead.
+    """
     states = RuntimeTaskInstance.get_task_states(
         dag_id, task_ids=[task_id], run_ids=[run_id], map_index=map_index
     )
-    return next(iter(states.get(run_id, {}).values()), None)
+    return next(iter(states.get(run_id, {}).values()), "deleted")
 
 
 def is_task_live(owner: Owner) -> bool:

@@ -1,6 +1,7 @@
 """Reap the jobs that Airflow left without telling us, and remove what is old."""
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -22,16 +23,19 @@ class Caretaker:
     backend: Backend
     deployment: str
     is_task_live: Callable[[Owner], bool]
+    # A task that the scheduler resets has no state for a moment, as if it had been cleared.
+    second_look_seconds: float = 10
 
     def reap(self, *, dry_run: bool) -> list[dict[str, Any]]:
-        runs = [run for run in self._own(self.backend.inventory().runs) if not run.is_closed]
+        runs = self._orphans(self._own(self.backend.inventory().runs))
+        if runs:
+            time.sleep(self.second_look_seconds)
+            runs = self._orphans(runs)
         statuses = self.backend.poll([run.job for run in runs]) if runs else {}
         reaped = []
         for run in runs:
             status = statuses[run.job]
-            if not run.info or run.info.detached or self.is_task_live(run.info.owner):
-                continue
-            if status and status.state.is_live:
+            if run.info and status and status.state.is_live:
                 owner = run.info.owner
                 log.info(
                     "%s job %s of %s.", "Would cancel" if dry_run else "Cancelling", status.job_id, owner
@@ -64,6 +68,10 @@ class Caretaker:
 
     def _own(self, runs: Sequence[StoredRun]) -> list[StoredRun]:
         return [run for run in runs if run.info and run.info.owner.deployment == self.deployment]
+
+    def _orphans(self, runs: Sequence[StoredRun]) -> list[StoredRun]:
+        attached = (run for run in runs if not run.is_closed and run.info and not run.info.detached)
+        return [run for run in attached if not self._is_awaited(run)]
 
     def _old_runs(self, inventory: Inventory, older_than: timedelta) -> list[StoredRun]:
         """A run that nobody closed stays while its job lives, or while its task may still collect it."""

@@ -80,7 +80,8 @@ class AirflowHost:
         except AirflowRuntimeError as error:
             log.warning("The task's state is unknown, so its job counts as wanted: %s", error)
             return
-        if state not in ONGOING_STATES:
+        # A clear makes a running task "restarting". With no state it was only reset, and will adopt its job.
+        if state not in (*ONGOING_STATES, None):
             raise Withdrawn(Cancellation.for_task_in(state).reason)
 
     def connect(self, conn_id: str | None) -> Backend:

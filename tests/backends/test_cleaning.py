@@ -29,7 +29,7 @@ def root(backend):
 
 
 def caretaker(backend, live=()):
-    return Caretaker(backend, "test", lambda owner: owner.task_id in [task.task_id for task in live])
+    return Caretaker(backend, "test", lambda owner: owner.task_id in [task.task_id for task in live], 0)
 
 
 def source(directory, **files):
@@ -69,6 +69,15 @@ def test_the_reaper_cancels_only_our_attached_jobs_of_dead_tasks(backend):
         assert task.status.state.is_live
         assert task.status.cancellation is None
         backend.cancel(task.job, Cancellation("the test is over"))
+
+
+def test_the_reaper_spares_a_task_that_had_no_state_for_a_moment(backend):
+    task, answers = Task(backend), iter([False, True])
+    task.start("sleep 300")
+
+    assert Caretaker(backend, "test", lambda _: next(answers), 0).reap(dry_run=False) == []
+    assert task.status.cancellation is None
+    backend.cancel(task.job, Cancellation("the test is over"))
 
 
 def test_old_runs_and_their_code_go_and_all_else_stays(backend, root, tmp_path):

@@ -26,6 +26,10 @@ until [[ $(</proc/$pid/comm) == sshd* ]]; do read -r _ _ _ pid _ </proc/$pid/sta
 kill -KILL "$pid"
 exit 1
 """
+QUEUED_BY_A_DEAD_SCHEDULER = """
+WITH dead AS (INSERT INTO job (job_type, state) VALUES ('SchedulerJob', 'failed') RETURNING id)
+UPDATE task_instance SET queued_by_job_id = (SELECT id FROM dead) WHERE task_id = %s
+"""
 
 
 def big_code(directory):
@@ -118,6 +122,24 @@ def test_a_worker_that_was_taken_for_dead_leaves_the_job_to_the_retry(airflow, c
         job.wait_for("scheduled", try_number=2)
     wait_until(lambda: not is_alive(runner), 120, explain=job.run.report)
     airflow.resize_pool(pool, 1)
+
+    job.run.wait_for_log(job.name, "Adopting job")
+    job.let_go()
+    job.run.wait("success")
+    job.slurm_states(cluster, ["COMPLETED"])
+
+
+def test_a_task_that_the_scheduler_resets_as_an_orphan_keeps_its_job(airflow, cluster):
+    job = JobTask.trigger(airflow, cluster.connection(), deferrable=False)
+    job.wait_until_up()
+    runner = psutil.Process(job.run.worker_pid(job.name))
+    # While the DAG is paused, the task stays without a state, as it does after a clear.
+    airflow.api("PATCH", f"/dags/{job.run.dag_id}", {"is_paused": True})
+
+    airflow.database.query(QUEUED_BY_A_DEAD_SCHEDULER, job.name)
+    wait_until(lambda: not is_alive(runner), 120, explain=job.run.report)
+    assert job.run.state(job.name) is None
+    airflow.api("PATCH", f"/dags/{job.run.dag_id}", {"is_paused": False})
 
     job.run.wait_for_log(job.name, "Adopting job")
     job.let_go()
