@@ -11,7 +11,7 @@ BIN := $(VENV)/bin
 DEMO_ENV := $(VENV)/.demo-installed
 TEST_ENV := $(VENV)/.test-installed
 
-.PHONY: test demo bench chaos lint venv system-packages
+.PHONY: test demo bench chaos smoke lint venv system-packages
 
 test: lint system-packages
 	$(BIN)/pytest -n $(WORKERS) $(PYTEST_ARGS)
@@ -24,6 +24,9 @@ bench: $(TEST_ENV) system-packages
 
 chaos: $(TEST_ENV) system-packages
 	PYTHONPATH=tests $(BIN)/python -m chaos $(CHAOS_ARGS)
+
+smoke: $(TEST_ENV)
+	$(BIN)/python tests/smoke.py $(CONNECTION)
 
 lint: $(TEST_ENV)
 	$(BIN)/ruff check .

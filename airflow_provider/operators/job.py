@@ -1,10 +1,25 @@
 """Run a job wherever its connection leads."""
 
+from collections.abc import Sequence
+
+from airflow_provider.operators.dgx_cloud import DGXCloudArguments
+from airflow_provider.operators.lepton import LeptonArguments
 from airflow_provider.operators.slurm import SlurmArguments
 
 
-class JobOperator(SlurmArguments):
+class JobOperator(SlurmArguments, DGXCloudArguments, LeptonArguments):
     """Takes its backend from the type of its connection, and this machine if it has none.
 
-    It accepts the arguments of every backend. Each backend uses its own and passes over the others.
+    It accepts the arguments of every backend. Each backend uses its own and passes over the others,
+    except `image` and `mounts`: a job must not silently run without its container.
     """
+
+    template_fields: Sequence[str] = tuple(
+        dict.fromkeys(
+            (
+                *SlurmArguments.template_fields,
+                *DGXCloudArguments.template_fields,
+                *LeptonArguments.template_fields,
+            )
+        )
+    )

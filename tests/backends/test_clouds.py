@@ -3,6 +3,7 @@
 import json
 import secrets
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ from harness.endings import failure, let_go, start_running, wait_for_output
 from harness.host import Task, backend_for
 from harness.jobs import GATED
 from harness.waiting import wait_until
+from smoke import smoke
 
 ON_NODE_0 = f"(( NODE_RANK )) && {{ echo 'the other is up'; exec sleep 300; }}\n{GATED}"
 
@@ -47,6 +49,11 @@ def jobs_of(server):
 
 def movers_of(server):
     return [workload for workload in server.workloads if workload.name.startswith("gm")]
+
+
+def look(lookout, follower):
+    probe = follower.probe
+    return follower.see(lookout.look([probe])[probe], time.time())
 
 
 def wait_until_free(server):
@@ -103,7 +110,7 @@ def test_a_preempted_job_starts_again_and_its_log_stays_whole(server, task):
     follower, lookout, lines = Follower(watch), Lookout(lambda: task.backend), []
 
     def has_shown(text):
-        lines.extend(follower.see(lookout.look([probe := follower.probe])[probe], 0))
+        lines.extend(look(lookout, follower))
         return follower.ending if text is None else text in lines
 
     wait_until(lambda: has_shown("attempt 1 is up"))
@@ -116,8 +123,12 @@ def test_a_preempted_job_starts_again_and_its_log_stays_whole(server, task):
     assert [lines.count(f"attempt {text}") for text in ("1 is up", "2 is up", "2 is through")] == [2, 2, 2]
 
 
-@pytest.mark.parametrize(("index", "cause", "state"), [(1, "oom", "out_of_memory"), (0, "node", "node_failed")])
-def test_a_pod_that_is_killed_ends_the_job_with_the_platforms_cause(server, task, monkeypatch, index, cause, state):
+@pytest.mark.parametrize(
+    ("index", "cause", "state"), [(1, "oom", "out_of_memory"), (0, "node", "node_failed")]
+)
+def test_a_pod_that_is_killed_ends_the_job_with_the_platforms_cause(
+    server, task, monkeypatch, index, cause, state
+):
     monkeypatch.setattr("airflow_provider.backends.cloud.backend.LOG_LAG_SECONDS", 2)
     start_running(task, ON_NODE_0, nodes=2)
     wait_for_output(task, "the other is up")
@@ -147,7 +158,7 @@ def test_an_outage_is_said_once_and_is_no_failure(server, task):
     follower, lookout = Follower(start_running(task)), Lookout(lambda: task.backend)
 
     with server.outage():
-        said = [line for _ in range(2) for line in follower.see(lookout.look([p := follower.probe])[p], 0)]
+        said = look(lookout, follower) + look(lookout, follower)
         let_go(task)
 
     assert len(said) == 1
@@ -211,7 +222,7 @@ def test_the_reaper_cancels_jobs_and_movers_of_dead_tasks(server, backend, code)
         task.start("true", detached=task is detached)
     uploading.first_step("true", code=code)
 
-    reaped = Caretaker(backend, "test", lambda owner: owner.task_id == watched.task_id).reap(dry_run=False)
+    reaped = Caretaker(backend, "test", lambda owner: owner.task_id == watched.task_id, 0).reap(dry_run=False)
 
     assert {job["task_id"] for job in reaped} == {orphan.task_id, uploading.task_id}
     spared = {watched.job.name, detached.job.name}
@@ -233,3 +244,25 @@ def test_bad_input_makes_no_workload(server, code, extras, arguments, message):
         Task(backend_for(server.connection(**extras))).run("true", code=code, **arguments)
 
     assert server.workloads == []
+
+
+def test_the_smoke_test_for_a_live_cloud_passes_here(server, capsys):
+    smoke(server.connection())
+
+    assert capsys.readouterr().out.count("Passed: ") == 3
+    wait_until_free(server)
+
+
+def test_a_job_that_ends_is_seen_beside_one_that_runs_on(backend):
+    ending, running = Task(backend), Task(backend)
+    for task in (ending, running):
+        start_running(task)
+    jobs = [ending.job, running.job]
+
+    let_go(ending, 3)
+
+    wait_until(lambda: not backend.poll(jobs)[ending.job].state.is_live)
+    assert [(each.state, each.exit_code) for each in backend.poll(jobs).values()] == [
+        ("failed", 3),
+        ("running", None),
+    ]

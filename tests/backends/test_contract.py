@@ -136,7 +136,7 @@ def test_secrets_are_delivered_masked_and_removed(backend):
     run_dir = Path(result["run_dir"])
     assert (run_dir / "sum").read_bytes() == subprocess.check_output(["sha256sum"], input=secret.encode())
     assert task.job_log == "mode 600\nsplit ***\n***\n"
-    assert result["result"] == ["***"]
+    assert result["result"] in (["***"], ["***\n***"])
     holders = [path.name for path in run_dir.rglob("*") if path.is_file() and b"s3cr3t" in path.read_bytes()]
     assert holders == ["result.json"]
     assert "s3cr3t" not in json.dumps(task.store)

@@ -63,7 +63,7 @@ class CloudBackend(Backend):
             self._platform.prepare(spec, checkpoints)
         except InvalidJob:
             raise InvalidJob(
-                f"Checkpoints would go to {checkpoints}, which is on no shared volume that the job can write. "
+                f"Checkpoints would go to {checkpoints}, which is on no shared and writable volume. "
                 "Mount one there, or change checkpoint_dir or the connection's checkpoint_root."
             ) from None
 
@@ -150,7 +150,9 @@ class CloudBackend(Backend):
         return self._close(job, self._info(workload), entry.story)
 
     def inventory(self) -> Inventory:
-        live = [workload for workload in self._platform.list(names.JOB) if workload.phase.is_live]
+        live = [
+            workload for workload in self._platform.list(names.JOB, history=False) if workload.phase.is_live
+        ]
         runs = [
             StoredRun(JobRef(self._run_dir(each.name), each.id), self._info(each), timedelta(0), False)
             for each in live
@@ -203,8 +205,12 @@ class CloudBackend(Backend):
         listed: defaultdict[str, list[Workload]] = defaultdict(list)
         if jobs:
             prefix = os.path.commonprefix([job.name for job in jobs])  # noqa: RUF071 - these are not paths
-            for workload in self._platform.list(prefix):
+            for workload in self._platform.list(prefix, history=len(jobs) == 1):
                 listed[workload.name].append(workload)
+        # One more call for each job that has just ended, whose log must be read anyway.
+        for job in jobs:
+            if len(jobs) > 1 and job.job_id not in [workload.id for workload in listed[job.name]]:
+                listed[job.name] = list(self._platform.list(job.name))
         return listed
 
     def _workloads(self, job: JobRef, listed: Mapping[str, Sequence[Workload]]) -> Sequence[Workload]:

@@ -92,8 +92,11 @@ class Platform(ABC):
         """Send the request once. If it may have arrived and no answer came, raise Outage."""
 
     @abstractmethod
-    def list(self, prefix: str) -> Sequence[Workload]:
-        """Every workload whose name starts so, finished ones too, at one call for each page."""
+    def list(self, prefix: str, *, history: bool = True) -> Sequence[Workload]:
+        """Every workload whose name starts so, at one call for each page.
+
+        Without `history`, finished ones may be left out. They would make a broad list longer each day.
+        """
 
     @abstractmethod
     def get(self, workload_id: str) -> Workload | None:

@@ -87,9 +87,11 @@ class RunaiPlatform(Platform):
             raise
         return Workload(reply["workloadId"], request.name, Phase.WAITING, "Creating", place)
 
-    def list(self, prefix: str) -> Sequence[Workload]:
+    def list(self, prefix: str, *, history: bool = True) -> Sequence[Workload]:
+        terms = [f"name=^{prefix}"] if prefix else []
+        terms += [] if history else ["phase!=Completed", "phase!=Failed"]
+        filters = {"filterBy": ",".join(terms)} if terms else {}
         # Oldest first, so that a workload made between two pages moves no other.
-        filters = {"filterBy": f"name=^{prefix}"} if prefix else {}
         records = self._client.items(
             "/workloads", "workloads", sortBy="createdAt", sortOrder="asc", **filters
         )

@@ -80,7 +80,7 @@ class LeptonPlatform(Platform):
         created = self._api.call_once(lambda client: client.job.create(job))
         return replace(workload_of(created.model_dump(mode="json", by_alias=True)), name=request.name)
 
-    def list(self, prefix: str) -> Sequence[Workload]:
+    def list(self, prefix: str, *, history: bool = True) -> Sequence[Workload]:
         found: dict[str, Workload] = {}
         # Only a page with nothing new is the last: the server may give fewer than were asked for.
         for page in itertools.count(1):
@@ -88,7 +88,7 @@ class LeptonPlatform(Platform):
                 "/jobs",
                 "jobs",
                 q=prefix or None,
-                job_query_mode=_ARCHIVED_TOO,
+                job_query_mode=_ARCHIVED_TOO if history else "alive_only",
                 page=page,
                 page_size=PAGE_SIZE,
             )
