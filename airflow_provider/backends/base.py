@@ -45,6 +45,8 @@ class LogChunk:
 
     data: bytes = b""
     size: int = 0
+    # False if the log may lag, so that its silence proves nothing.
+    is_current: bool = True
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,8 @@ class Outputs:
     result: bytes = b""
     log_tail: bytes = b""
     info: RunInfo | None = None
+    # Why the job's result could not be fetched.
+    trouble: str = ""
 
 
 @dataclass(frozen=True)

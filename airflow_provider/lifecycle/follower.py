@@ -24,6 +24,7 @@ class Progress:
     quiet_since: float | None = None
     pending_since: float | None = None
     last_news: str = ""
+    has_run: bool = False
 
 
 class Follower:
@@ -57,7 +58,9 @@ class Follower:
             lines += self._log_lines(sight.chunk, now)
         if status and status.state.is_live:
             self._lost_since = None
-            lines += self._cancel_if_stuck(status, now, saw_log=bool(sight.chunk) or not status.has_log)
+            lines += self._cancel_if_stuck(
+                status, now, saw_log=sight.chunk.is_current if sight.chunk else not status.has_log
+            )
         elif not status or status.state is not State.LOST or self._has_stayed_lost(sight.lost_after, now):
             self.ending = Ending(self._watch.job, status, self.progress.position)
         return lines
@@ -103,9 +106,11 @@ class Follower:
     def _keep_time(self, status: JobStatus, now: float) -> None:
         progress = self.progress
         if status.state is State.RUNNING:
-            self.progress = replace(progress, pending_since=None, quiet_since=progress.quiet_since or now)
+            self.progress = replace(
+                progress, pending_since=None, quiet_since=progress.quiet_since or now, has_run=True
+            )
         else:
-            first_queued = None if status.attempt else self._watch.queued_at
+            first_queued = None if status.attempt or progress.has_run else self._watch.queued_at
             since = progress.pending_since or first_queued or now
             self.progress = replace(progress, pending_since=since, quiet_since=None)
 

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 
 # A cluster that never answered may be a typing mistake, so that wait has an end.
 FIRST_CONTACT = timedelta(minutes=15)
+# After this long, a success is reported without the result that could not be fetched.
+RESULT_PATIENCE = timedelta(minutes=15)
 LONGEST_PAUSE = 300.0
 _REPLACED = Cancellation("its task was cleared, retried or changed")
 
@@ -121,8 +123,11 @@ class Lifecycle:
         backend = self._host.connect(state.conn_id)
         if status.state is State.LOST:
             backend.cancel(state.job, Cancellation("it was given up as lost"))
-        state = self._save(replace(state, ended=status))
+        state = self._save(replace(state, ended=status, ended_at=state.ended_at or time.time()))
         outputs = replace(backend.close_run(state.job), info=state.info)
+        is_patient = time.time() - (state.ended_at or 0) < RESULT_PATIENCE.total_seconds()
+        if outputs.trouble and status.state is State.SUCCEEDED and is_patient:
+            raise Outage(f"It has succeeded, but {outputs.trouble}")
         resumes = self._should_resume(state, status)
         show_rest_of_log(backend, state.job, _unshown(ending, will_wait_again=resumes))
         status = replace(status, gpu_hours=state.earlier_gpu_hours + status.gpu_hours)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from airflow_provider.backends.base import Backend, LogChunk, LogRange
-from airflow_provider.job.errors import GpuJobsError, Outage, Refused
+from airflow_provider.job.errors import GpuJobsError, Outage
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.status import Cancellation, JobStatus
 from airflow_provider.job.values import MEGABYTE
@@ -69,8 +69,9 @@ class Lookout:
 
 
 def _round(backend: Backend, probes: Collection[Probe]) -> Mapping[Probe, Sight]:
-    troubles = {probe: _cancel(backend, probe) for probe in probes}
+    # The poll goes first, so that a bad login is tried once and not for each cancel.
     statuses = backend.poll({probe.job for probe in probes})
+    troubles = {probe: _cancel(backend, probe) for probe in probes}
     # A queued job has no log yet, unless it ran before.
     readers = [
         probe
@@ -91,11 +92,11 @@ def _round(backend: Backend, probes: Collection[Probe]) -> Mapping[Probe, Sight]
 
 
 def _cancel(backend: Backend, probe: Probe) -> str | None:
-    """What goes wrong for one job, as on a full disk, must not hide the others."""
+    """What goes wrong for one job, as on a full disk or in a forbidden project, must not hide the others."""
     try:
         if probe.cancellation:
             backend.cancel(probe.job, probe.cancellation)
-    except (Outage, Refused):
+    except Outage:
         raise
     except GpuJobsError as error:
         return str(error)

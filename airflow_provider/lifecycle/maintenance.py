@@ -35,6 +35,8 @@ class Caretaker:
         reaped = []
         for run in runs:
             status = statuses[run.job]
+            if run.info and run.info.detached and (status is None or status.state.is_live):
+                continue
             if run.info and status and status.state.is_live:
                 owner = run.info.owner
                 log.info(
@@ -70,8 +72,7 @@ class Caretaker:
         return [run for run in runs if run.info and run.info.owner.deployment == self.deployment]
 
     def _orphans(self, runs: Sequence[StoredRun]) -> list[StoredRun]:
-        attached = (run for run in runs if not run.is_closed and run.info and not run.info.detached)
-        return [run for run in attached if not self._is_awaited(run)]
+        return [run for run in runs if not run.is_closed and not self._is_awaited(run)]
 
     def _old_runs(self, inventory: Inventory, older_than: timedelta) -> list[StoredRun]:
         """A run that nobody closed stays while its job lives, or while its task may still collect it."""

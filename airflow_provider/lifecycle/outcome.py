@@ -56,6 +56,9 @@ def report(
     """Return the result of a success. Raise JobFailed for anything else."""
     keys = outputs.info.secret_keys if outputs.info and outputs.result else ()
     own_result, complaint = _own_result(outputs.result, (read_secret(key) or "" for key in keys))
+    if outputs.trouble and status.state is State.SUCCEEDED:
+        complaint = f"JOB_RESULT_FILE was left out: {outputs.trouble}"
+        log.warning("%s", complaint)
     result = job_result(job, replace(status, reason=status.reason or complaint), outputs.info, own_result)
     if status.state is not State.SUCCEEDED:
         message = failure_message(result, status.nodes, last_lines(outputs.log_tail, QUOTED_LINES))

@@ -25,6 +25,7 @@ class TaskState:
     # The job before this one found its code purged.
     follows_purge: bool = False
     ended: JobStatus | None = None
+    ended_at: float | None = None
     # The task failed because of this job, so a retry wants a new one.
     reported: bool = False
     # The task gave up on this job. It must go, unless it has succeeded.

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from airflow_provider.job.spec import JobSpec
+from airflow_provider.job.arguments import build_spec
 from airflow_provider.job.values import parse_poll_interval
 from airflow_provider.operators.stepping import SteppingOperator
 from airflow_provider.operators.templating import known_now
@@ -16,17 +16,24 @@ if TYPE_CHECKING:
     from airflow_provider.lifecycle.steps import Stepper
     from airflow_provider.operators.host import AirflowHost
 
+# Where a cloud's data mover runs.
+_PLACE = ("project", "node_group", "mounts", "custom_spec")
+
 
 class StageCodeOperator(SteppingOperator):
     """Puts `code` in the connection's store. Pass its output as `code=`, and all jobs run the same bytes."""
 
-    template_fields: Sequence[str] = ("conn_id", "code", "deferrable", "poll_interval")
+    template_fields: Sequence[str] = ("conn_id", "code", "deferrable", "poll_interval", *_PLACE)
 
     def __init__(
         self,
         *,
         code: Code,
         conn_id: str | None = None,
+        project: str | None = None,
+        node_group: str | None = None,
+        mounts: Sequence[str | Mapping[str, Any]] | None = None,
+        custom_spec: Mapping[str, Any] | None = None,
         deferrable: bool | str = True,
         poll_interval: timedelta | str | float = 10,
         **kwargs: Any,
@@ -34,6 +41,10 @@ class StageCodeOperator(SteppingOperator):
         super().__init__(**kwargs)
         self.code = code
         self.conn_id = conn_id
+        self.project = project
+        self.node_group = node_group
+        self.mounts = mounts
+        self.custom_spec = custom_spec
         self.deferrable = deferrable
         self.poll_interval = poll_interval
         if known_now({"code": code}):
@@ -45,5 +56,6 @@ class StageCodeOperator(SteppingOperator):
 
         poll_interval = parse_poll_interval("poll_interval", self.poll_interval)
         code = check_code(self.code)
-        order = Order(self._conn_id, JobSpec(command="true"), code, poll_interval=poll_interval)
+        spec = build_spec({"command": "true", **{name: getattr(self, name) for name in _PLACE}})
+        order = Order(self._conn_id, spec, code, poll_interval=poll_interval)
         return StageOnly(order, code, host, host.base_dir)

@@ -4,18 +4,23 @@ import json
 import secrets
 import shutil
 import time
+from datetime import timedelta
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from airflow_provider import LocalCode
 from airflow_provider.backends.cloud import library
-from airflow_provider.job.errors import GpuJobsError, InvalidJob
-from airflow_provider.job.status import Cancellation, State
+from airflow_provider.backends.cloud.platform import Cause, LogPage
+from airflow_provider.job.errors import GpuJobsError, InvalidJob, Refused
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.status import Cancellation, JobStatus, State
 from airflow_provider.lifecycle.follower import Follower
 from airflow_provider.lifecycle.lifecycle import abandon
-from airflow_provider.lifecycle.lookout import Lookout
+from airflow_provider.lifecycle.lookout import Lookout, Probe, Sight
 from airflow_provider.lifecycle.maintenance import Caretaker
+from airflow_provider.lifecycle.steps import Watch
 from harness.clouds import CLOUDS, cloud_server
 from harness.endings import failure, let_go, start_running, wait_for_output
 from harness.host import Task, backend_for
@@ -114,7 +119,14 @@ def test_a_preempted_job_starts_again_and_its_log_stays_whole(server, task):
         return follower.ending if text is None else text in lines
 
     wait_until(lambda: has_shown("attempt 1 is up"))
+    server.hold = True
     server.preempt(task.job.name)
+    wait_until(lambda: not any(pod.exit_code is None for pod in server.workloads[0].pods))
+    # The watcher gets to read how the first start ended, which must not pass for the job's end.
+    for _ in range(10):
+        assert not has_shown(None)
+        time.sleep(0.1)
+    server.hold = False
     wait_until(lambda: has_shown("attempt 2 is up"), explain=lambda: f"{lines}\n{task.job_log}")
     let_go(task)
     wait_until(lambda: has_shown(None))
@@ -266,3 +278,74 @@ def test_a_job_that_ends_is_seen_beside_one_that_runs_on(backend):
         ("failed", 3),
         ("running", None),
     ]
+
+
+def test_the_reaper_removes_the_secrets_of_a_detached_job_that_has_ended(server, backend):
+    task = Task(backend, variables={"key": "very-secret-value"})
+    task.run("true", secrets={"TOKEN": "key"}, detached=True)
+    wait_until(lambda: task.status.state is State.SUCCEEDED)
+    assert server.secrets
+
+    assert Caretaker(backend, "test", lambda _: False, 0).reap(dry_run=False) == []
+    assert not server.secrets
+
+
+def test_a_log_that_cannot_be_read_is_no_stall_and_no_failure(backend, monkeypatch):
+    monkeypatch.setattr("airflow_provider.backends.cloud.backend.LOG_LAG_SECONDS", 0)
+    monkeypatch.setattr("airflow_provider.lifecycle.lifecycle.RESULT_PATIENCE", timedelta(seconds=1))
+    monkeypatch.setattr(backend._platform, "read_log", lambda _, cursor: LogPage(b"", cursor))
+
+    result = Task(backend).run('sleep 3; echo 1 > "$JOB_RESULT_FILE"', stall_timeout="1s")
+
+    assert (result["state"], result["result"]) == ("succeeded", None)
+    assert "did not give the job's log" in result["reason"]
+
+
+def test_a_refused_clean_up_of_secrets_does_not_hold_the_task(backend, monkeypatch, caplog):
+    monkeypatch.setattr(backend._platform, "delete_secrets", Mock(side_effect=Refused("403")))
+    task = Task(backend, variables={"key": "very-secret-value"})
+
+    assert task.run("true", secrets={"TOKEN": "key"})["state"] == "succeeded"
+    assert f"secrets named {task.job.name}" in caplog.text
+
+
+def test_a_refused_cancel_hides_no_other_job(server, backend, monkeypatch):
+    server.hold = True
+    stuck, other = (Task(backend).start("true").job for _ in range(2))
+    monkeypatch.setattr(backend._platform, "stop", Mock(side_effect=Refused("403")))
+
+    sights = Lookout(lambda: backend).look([Probe(stuck, cancellation=Cancellation("why")), Probe(other)])
+
+    assert [sight.trouble for sight in sights.values()] == ["403", None]
+
+
+def test_a_job_whose_image_stays_out_of_reach_fails_for_good(server, task, monkeypatch):
+    server.hold = True
+    monkeypatch.setattr("airflow_provider.backends.cloud.backend.OBSTACLE_SECONDS", 0.5)
+    monkeypatch.setattr(task.backend._platform, "explain", lambda _: Cause("ImagePullBackOff: no such tag"))
+
+    error = failure(task)
+
+    assert error.permanent
+    assert "no such tag" in str(error)
+    wait_until_free(server)
+
+
+def test_a_job_that_has_run_is_not_queued_since_its_submit():
+    watch = Watch(None, JobRef("/runs/a", "1"), owns_job=True, queued_at=1, pending_timeout=600)
+    first = Follower(watch)
+    first.see(Sight(JobStatus(State.RUNNING)), 100)
+    after_a_restart = Follower(watch, first.progress)
+
+    after_a_restart.see(Sight(JobStatus(State.PENDING)), 36000)
+    assert after_a_restart.probe.cancellation is None
+    after_a_restart.see(Sight(JobStatus(State.PENDING)), 36600)
+    assert "pending_timeout" in after_a_restart.probe.cancellation.reason
+
+
+def test_jobs_under_other_user_ids_can_make_their_directories(task):
+    result = task.run("true")
+
+    run_dir = Path(result["run_dir"])
+    shared = (run_dir.parent, run_dir.parents[1] / "tasks", Path(result["checkpoint_dir"]).parent)
+    assert {path.stat().st_mode & 0o777 for path in shared} == {0o777}

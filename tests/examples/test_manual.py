@@ -99,7 +99,12 @@ def test_the_flags_called_reserved_are_refused(command):
 
 def test_every_extra_of_a_connection_is_described():
     settings = field_names(SshSettings, SlurmSettings) - {"host", "port", "user", "password"}
-    described = re.findall(r"`(\w+)`", (CHECKOUT / "docs/connections.md").read_text())
+    described = re.findall(
+        r"`(\w+)`",
+        "".join(
+            (CHECKOUT / f"docs/{page}.md").read_text() for page in ("connections", "dgx-cloud", "lepton")
+        ),
+    )
     assert settings | extras_of_forms() <= set(described)
 
 

@@ -1,8 +1,10 @@
 """Submit, poll and cancel on any cloud."""
 
 import base64
+import logging
 import os
 import posixpath
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -36,9 +38,14 @@ from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import Cancellation, JobStatus
 from airflow_provider.packaging.snapshot import Snapshot
 
+log = logging.getLogger(__name__)
+
 # How long the end of a log may lag behind the end of its workload, and how long if reading it fails.
 LOG_LAG_SECONDS = 60.0
 LOG_OUTAGE_SECONDS = 900.0
+# A registry may be down for a while, so an obstacle counts when it is seen twice, this far apart.
+OBSTACLE_SECONDS = 300.0
+_OBSTACLE = re.compile(r"ImagePullBackOff|ErrImage(Never)?Pull|InvalidImageName|CreateContainerConfigError")
 
 
 class CloudBackend(Backend):
@@ -70,7 +77,8 @@ class CloudBackend(Backend):
     def ship_code(
         self, snapshot: Snapshot, spec: JobSpec, owner: Owner, announce: Callable[[Upload], None]
     ) -> Upload | None:
-        return self._mover.ship(snapshot, self._prepared(spec), owner, names.upload_name(owner), announce)
+        spec = self._platform.prepare(spec, self._roots.root_dir, is_mover=True)
+        return self._mover.ship(snapshot, spec, owner, names.upload_name(owner), announce)
 
     def finish_upload(self, upload: Upload) -> bool:
         return self._mover.finish(upload)
@@ -99,7 +107,7 @@ class CloudBackend(Backend):
             workload = self._platform.create(request.job_request(submission, files, held))
         except Refused:
             if values:
-                self._platform.delete_secrets(name)
+                self._delete_secrets(name)
             raise
         if name in self._library.cancellations:
             self._platform.stop(workload)
@@ -131,7 +139,7 @@ class CloudBackend(Backend):
                 self._platform.stop(workload)
         if job.run_dir:
             # Its task may never come back to close the run.
-            self._platform.delete_secrets(job.name)
+            self._delete_secrets(job.name)
         return None
 
     def close_run(self, job: JobRef) -> Outputs:
@@ -145,17 +153,22 @@ class CloudBackend(Backend):
         if entry.story.has_dropped(max(0, entry.story.size - LOG_TAIL_BYTES)):
             entry = Entry(Story(workload.name)) if workload.phase is not Phase.STOPPED else entry
         entry.catch_up(self._platform, workload)
-        if isinstance(entry.error, Outage) and not entry.story.is_complete:
-            raise entry.error
-        return self._close(job, self._info(workload), entry.story)
+        outputs = self._close(job, self._info(workload), entry.story)
+        trouble = f"the platform did not give the job's log. {entry.error or ''}".strip()
+        return outputs if entry.is_settled else replace(outputs, result=b"", trouble=trouble)
 
     def inventory(self) -> Inventory:
         live = [
             workload for workload in self._platform.list(names.JOB, history=False) if workload.phase.is_live
         ]
+        # An ended run is open for as long as the platform holds its secrets.
+        ended = set(self._platform.runs_with_secrets()) - {workload.name for workload in live}
+        unclosed = [
+            each for name in ended if name.startswith(names.JOB) for each in self._platform.list(name)
+        ]
         runs = [
             StoredRun(JobRef(self._run_dir(each.name), each.id), self._info(each), timedelta(0), False)
-            for each in live
+            for each in (*live, *unclosed)
         ]
         uploads = [
             StoredRun(upload, RunInfo(owner, 0, ""), timedelta(0), False)
@@ -251,7 +264,10 @@ class CloudBackend(Backend):
             return replace(Record().outcome(), job_id=job.job_id) if job.job_id else None
         self._seen[job.name] = workload = self._owner_among(workloads)
         entry = self._library.entry(workload)
-        if workload.phase.is_live or (job.run_dir and self._awaits_log(workload, entry)):
+        if workload.phase.is_live:
+            entry.ended_at, entry.is_settled = None, False
+            status = self._with_obstacle(verdict.live_status(workload, entry.story), workload, entry)
+        elif job.run_dir and self._awaits_log(workload, entry):
             status = verdict.live_status(workload, entry.story)
         else:
             status = verdict.final_status(
@@ -259,32 +275,49 @@ class CloudBackend(Backend):
             )
         return replace(status, cancellation=cancellation)
 
+    def _with_obstacle(self, status: JobStatus, workload: Workload, entry: Entry) -> JobStatus:
+        """A pod that cannot get its image or a secret holds its GPUs, and never reaches its time limit."""
+        if workload.phase is not Phase.WAITING:
+            entry.obstacle, entry.asked_at = "", time.monotonic()
+        elif time.monotonic() - entry.asked_at >= OBSTACLE_SECONDS and self._library.may_read():
+            words = f"{workload.message} {self._platform.explain(workload).reason}".strip()
+            was_blocked, entry.obstacle = entry.obstacle, words if _OBSTACLE.search(words) else ""
+            if was_blocked and entry.obstacle:
+                return replace(status, reason=entry.obstacle, never_starts=True)
+            entry.asked_at = time.monotonic()
+        return status
+
     def _awaits_log(self, workload: Workload, entry: Entry) -> bool:
         entry.catch_up(self._platform, workload)
         entry.ended_at = entry.ended_at or time.monotonic()
         patience = LOG_OUTAGE_SECONDS if isinstance(entry.error, Outage) else LOG_LAG_SECONDS
-        is_settled = entry.story.is_complete or workload.phase is Phase.STOPPED
+        is_settled = entry.is_settled or workload.phase is Phase.STOPPED
         return not is_settled and time.monotonic() - entry.ended_at < patience
 
     def _chunk(self, wanted: LogRange, workload: Workload, is_urgent: bool) -> LogChunk | None:
         entry = self._library.entry(workload)
         if entry.story.has_dropped(wanted.offset):
-            entry.story = Story(workload.name)
-        has_enough = (
-            entry.story.is_complete or entry.story.size > wanted.offset + wanted.limit > wanted.offset
-        )
-        if not has_enough:
+            entry.start_over()
+        seen_before = entry.story.last_seen_at
+        if not (entry.is_settled or entry.story.size > wanted.offset + wanted.limit > wanted.offset):
             if not (self._library.may_read() or is_urgent):
                 return None
             entry.catch_up(self._platform, workload)
         # A pod that replaced another may not have told all again yet.
         if entry.error or entry.story.size < wanted.offset:
             return None
-        return entry.story.chunk(wanted.offset if wanted.limit else entry.story.size, wanted.limit)
+        chunk = entry.story.chunk(wanted.offset if wanted.limit else entry.story.size, wanted.limit)
+        return replace(chunk, is_current=entry.story.last_seen_at > seen_before)
+
+    def _delete_secrets(self, name: str) -> None:
+        try:
+            self._platform.delete_secrets(name)
+        except Refused as error:
+            log.warning("If the platform holds secrets named %s, delete them by hand. %s", name, error)
 
     def _close(self, job: JobRef, info: RunInfo | None, story: Story) -> Outputs:
         if job.run_dir and (info is None or info.secret_keys):
-            self._platform.delete_secrets(job.name)
+            self._delete_secrets(job.name)
         if info and info.code_digest and story.record.events.keys() & {"code_gone", "damaged_code"}:
             self._mover.forget(info.code_digest)
         return Outputs(story.result, story.last_output(LOG_TAIL_BYTES), info)

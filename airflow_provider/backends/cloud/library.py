@@ -6,7 +6,7 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 from functools import cache
 
-from airflow_provider.backends.cloud.platform import Platform, Workload
+from airflow_provider.backends.cloud.platform import Phase, Platform, Workload
 from airflow_provider.backends.cloud.story import Story
 from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.job.status import Cancellation
@@ -24,21 +24,36 @@ class Entry:
     read_at: float = 0.0
     error: GpuJobsError | None = None
     ended_at: float | None = None
+    # The story's last line was read after its workload ended. An earlier one may be of a start before.
+    is_settled: bool = False
+    # Why its pods cannot start, and when that was last asked.
+    obstacle: str = ""
+    asked_at: float = field(default_factory=time.monotonic)
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def catch_up(self, platform: Platform, workload: Workload) -> None:
         """A log that cannot be read says nothing about the job, so the error is kept and not raised."""
         with self.lock:
+            if self.is_settled and not workload.phase.is_live:
+                return
             self.read_at, self.error = time.monotonic(), None
             try:
-                while not self.story.is_complete or workload.phase.is_live:
-                    page = platform.read_log(workload, self.story.cursor)
-                    self.story.take(page.text)
-                    self.story.cursor = page.cursor
-                    if page.is_last:
-                        break
+                self._read(platform, workload)
             except GpuJobsError as error:
                 self.error = error
+            is_stale = workload.phase is Phase.SUCCEEDED and not self.story.has_succeeded
+            self.is_settled = self.story.is_complete and not workload.phase.is_live and not is_stale
+
+    def start_over(self) -> None:
+        self.story, self.is_settled = Story(self.story.run_name), False
+
+    def _read(self, platform: Platform, workload: Workload) -> None:
+        while True:
+            page = platform.read_log(workload, self.story.cursor)
+            self.story.take(page.text)
+            self.story.cursor = page.cursor
+            if page.is_last:
+                return
 
 
 class Library:

@@ -1,7 +1,7 @@
 """What a cloud's API must do for us. Everything else is the same on each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -49,7 +49,7 @@ class WorkloadRequest:
     # The job, as `Platform.prepare` completed it. A data mover takes only its place and mounts from it.
     spec: JobSpec
     secrets: Mapping[str, PlatformSecret] = field(default_factory=dict)
-    # One small pod with no GPU and no custom_spec, which the platform deletes an hour after its end.
+    # One small pod with no GPU, which the platform deletes an hour after its end.
     is_mover: bool = False
 
 
@@ -84,7 +84,7 @@ class Platform(ABC):
         """Prove that the login and the connection's defaults are good, and say what they lead to."""
 
     @abstractmethod
-    def prepare(self, spec: JobSpec, root_dir: str) -> JobSpec:
+    def prepare(self, spec: JobSpec, root_dir: str, *, is_mover: bool = False) -> JobSpec:
         """Fill in the connection's defaults. Raise InvalidJob for whatever would make a create fail."""
 
     @abstractmethod
@@ -124,6 +124,10 @@ class Platform(ABC):
     @abstractmethod
     def put_secrets(self, run_name: str, values: Mapping[str, str]) -> Mapping[str, PlatformSecret]:
         """Have the platform hold these for one run. Repeating it is harmless."""
+
+    @abstractmethod
+    def runs_with_secrets(self) -> Collection[str]:
+        """The names that `put_secrets` was given and `delete_secrets` was not, and maybe other names."""
 
     @abstractmethod
     def delete_secrets(self, run_name: str) -> None:

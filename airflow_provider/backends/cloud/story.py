@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from airflow_provider.backends.base import LogChunk
 from airflow_provider.job.record import Record, parse_record
+from airflow_provider.job.status import State
 
 
 def marker(run_name: str) -> str:
@@ -31,6 +32,10 @@ class Story:
     @property
     def weight(self) -> int:
         return len(self._output) + len(self.result) + len(self.tail)
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.record.outcome().state is State.SUCCEEDED
 
     @property
     def size(self) -> int:

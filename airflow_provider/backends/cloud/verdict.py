@@ -40,12 +40,9 @@ def _outcome(
     record, own = story.record, story.record.outcome()
     if own.state is State.SUCCEEDED:
         return own
-    if workload.phase is Phase.SUCCEEDED and not record.has_ended:
-        # Pod 0 exits 0 only for a true success.
-        unread = (
-            "" if story.is_complete else "JOB_RESULT_FILE was left out: the platform did not give the log"
-        )
-        return replace(record.status(State.SUCCEEDED, unread), exit_code=0)
+    if workload.phase is Phase.SUCCEEDED and (not record.has_ended or "interrupted" in record.events):
+        # Pod 0 exits 0 only for a true success. Its log is missing, or ends at an earlier start.
+        return replace(record.status(State.SUCCEEDED), exit_code=0)
     if story.is_duplicate:
         return record.status(State.LOST, "only a duplicate of it can be found")
     if workload.phase is Phase.STOPPED or cancellation:

@@ -26,7 +26,7 @@ def body(request: WorkloadRequest, project: Project) -> Json:
     whole = {"name": request.name, "projectId": project.id, "clusterId": project.cluster_id, "spec": spec}
     if request.is_mover:
         spec.update(compute=_MOVER_COMPUTE, autoDeletionTimeAfterCompletionSeconds=_MOVER_KEPT_SECONDS)
-        return whole
+        return custom.applied(whole, custom.for_mover(request.spec.custom_spec))
     spec["compute"] = _compute(request.spec)
     if framework := framework_of(request):
         _distribute(whole, framework, request.spec.nodes or 1)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from airflow_provider.backends.dgx_cloud.client import Client
 from airflow_provider.backends.dgx_cloud.directory import Project
-from airflow_provider.backends.dgx_cloud.replies import Rejected
+from airflow_provider.backends.dgx_cloud.replies import Json, Rejected
 from airflow_provider.job.cloud import PlatformSecret
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.spec import JobSpec
@@ -44,14 +44,21 @@ def put(client: Client, project: Project, run_name: str, values: Mapping[str, st
             raise
 
 
+def names(client: Client) -> set[str]:
+    return {entry["meta"]["name"] for entry in _entries(client, {})}
+
+
 def delete(client: Client, run_name: str) -> None:
+    for entry in _entries(client, {"name": run_name}):
+        if entry["meta"]["name"] == run_name:
+            client.delete(f"{_PATH}/{entry['meta']['id']}")
+
+
+def _entries(client: Client, query: Mapping[str, str]) -> list[Json]:
     try:
-        entries = client.get(_PATH, "entries", params={"name": run_name})["entries"]
+        return client.get(_PATH, "entries", params=query)["entries"] or []
     except Rejected as error:
         # An application that may not see credentials has made none.
         if error.status == 403:
-            return
+            return []
         raise
-    for entry in entries or ():
-        if entry["meta"]["name"] == run_name:
-            client.delete(f"{_PATH}/{entry['meta']['id']}")

@@ -21,6 +21,7 @@ _FIXED_IN_SPEC = {
     "distributedFramework": "Use distributed_framework=",
     "image": "Use image=",
 }
+_FOR_MOVERS = ("security", "imagePullSecrets", "tolerations")
 _IN_REQUEST = {*_FIXED_IN_REQUEST, "templateId", "spec"}
 
 
@@ -45,6 +46,11 @@ def applied(body: Json, custom_spec: Mapping[str, Any]) -> Json:
     changes = _as_request(custom_spec)
     changes["spec"][_VARIABLES] = [*body["spec"][_VARIABLES], *changes["spec"].get(_VARIABLES, [])]
     return merged(body, changes)
+
+
+def for_mover(custom_spec: Mapping[str, Any]) -> Json:
+    """What any pod needs to be admitted, to get its image and to write to the volume."""
+    return {key: value for key, value in _as_request(custom_spec)["spec"].items() if key in _FOR_MOVERS}
 
 
 def _as_request(custom_spec: Mapping[str, Any]) -> Json:

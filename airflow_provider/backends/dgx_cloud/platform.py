@@ -60,7 +60,7 @@ class RunaiPlatform(Platform):
         project = self._checked_project(self._defaults.project, self._defaults.node_pools)
         return f"{start} Jobs run in the project {project.name}."
 
-    def prepare(self, spec: JobSpec, root_dir: str) -> JobSpec:
+    def prepare(self, spec: JobSpec, root_dir: str, *, is_mover: bool = False) -> JobSpec:
         mounts = volumes.combined(self._defaults.pvcs, spec.mounts)
         volumes.check_root_dir(root_dir, mounts)
         frameworks.framework_named(spec.distributed_framework)
@@ -137,6 +137,9 @@ class RunaiPlatform(Platform):
         """A credential belongs to a project, which only the request names, so `create` sends them."""
         self._unsent_secrets[run_name] = dict(values)
         return {name: credentials.reference(run_name, name) for name in values}
+
+    def runs_with_secrets(self) -> set[str]:
+        return credentials.names(self._client)
 
     def delete_secrets(self, run_name: str) -> None:
         self._unsent_secrets.pop(run_name, None)

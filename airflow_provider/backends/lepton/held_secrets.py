@@ -7,7 +7,7 @@ from contextlib import suppress
 from airflow_provider.backends.lepton import sdk
 from airflow_provider.backends.lepton.api import Api, NotFound
 from airflow_provider.job.cloud import PlatformSecret
-from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.errors import InvalidJob, Refused
 
 
 def check(api: Api, wanted: Mapping[str, PlatformSecret]) -> None:
@@ -35,6 +35,14 @@ def put(api: Api, run_name: str, values: Mapping[str, str]) -> Mapping[str, Plat
 
     api.call(replace_all)
     return {variable: PlatformSecret(name) for variable, name in names.items()}
+
+
+def run_names(api: Api) -> set[str]:
+    try:
+        return {name.rpartition("-")[0] for name in _names(api)}
+    except Refused:
+        # A token that may not see secrets has made none.
+        return set()
 
 
 def delete(api: Api, run_name: str) -> None:

@@ -53,7 +53,7 @@ class LeptonPlatform(Platform):
         mounts.check_root_dir(root_dir, mounts.lepton_mounts(defaults.mounts, group))
         return f"{reached} Runs go to {root_dir}."
 
-    def prepare(self, spec: JobSpec, root_dir: str) -> JobSpec:
+    def prepare(self, spec: JobSpec, root_dir: str, *, is_mover: bool = False) -> JobSpec:
         defaults = self._defaults
         group = self._catalog.node_group(spec.node_group or defaults.node_group)
         mounted = mounts.lepton_mounts((*defaults.mounts, *spec.mounts), group)
@@ -67,6 +67,8 @@ class LeptonPlatform(Platform):
             image=spec.image or defaults.image,
             image_pull_secrets=spec.image_pull_secrets or defaults.image_pull_secrets,
         )
+        if is_mover:
+            return spec
         shape = shapes.job_shape(self._catalog.shapes(group), spec)
         spec = replace(spec, resource_shape=shape.name, gpus_per_node=shape.gpus or None)
         held_secrets.check(self._api, spec.platform_secrets)
@@ -132,6 +134,9 @@ class LeptonPlatform(Platform):
 
     def put_secrets(self, run_name: str, values: Mapping[str, str]) -> Mapping[str, PlatformSecret]:
         return held_secrets.put(self._api, run_name, values)
+
+    def runs_with_secrets(self) -> set[str]:
+        return held_secrets.run_names(self._api)
 
     def delete_secrets(self, run_name: str) -> None:
         held_secrets.delete(self._api, run_name)
