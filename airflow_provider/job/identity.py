@@ -54,10 +54,10 @@ class JobRef:
 
 
 def parse_job(field: str, value: object) -> JobRef:
-    """A job as users name it: the dict that a task returned, or the scheduler's id."""
+    """A job as users name it: the dict that a task returned, or the id of a Slurm job or a workload."""
     if isinstance(value, Mapping) and value.get("job_id"):
         return JobRef(value.get("run_dir"), str(value["job_id"]))
-    if match := re.fullmatch(r"([0-9]{1,10}(?:[_+][0-9]{1,10})?)(?:;.*)?", str(value).strip()):
+    if match := re.fullmatch(r"([a-z0-9][a-z0-9_+-]{0,63})(?:;.*)?", str(value).strip()):
         return JobRef(None, match[1])
     raise InvalidJob(f"{field} must be a job id, or a job task's output (`task.output`), not {value!r}.")
 

@@ -5,14 +5,15 @@ from typing import Any
 
 from airflow.sdk import BaseOperator, Context
 
+from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.identity import parse_job
-from airflow_provider.job.status import Cancellation
+from airflow_provider.job.status import Cancellation, State
 
 
 class CancelJobOperator(BaseOperator):
     """Cancels a job. One that has already ended is left as it is, and that is no error.
 
-    :param job: The output of the task that submitted the job, or a Slurm job id.
+    :param job: The output of the task that submitted the job, or the id of a Slurm job or a workload.
     """
 
     template_fields: Sequence[str] = ("job", "conn_id")
@@ -31,6 +32,9 @@ class CancelJobOperator(BaseOperator):
             job, backend = parse_job("job", self.job), connect(self.conn_id)
             backend.check_job(job)
             status = backend.poll([job])[job]
+            if job.run_dir and status and status.state is State.LOST and not status.attempt:
+                # Passing over it would leave it running, if it is on another connection.
+                raise InvalidJob(f"Job {job.job_id} is unknown here. Set conn_id to that of its own task.")
             if status and not status.state.is_live:
                 self.log.info("Job %s is not running. Its state is %s.", job.job_id, status.state)
                 return

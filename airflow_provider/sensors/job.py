@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 class JobSensor(BaseSensorOperator):
     """Succeeds with the job's result, and fails as the job does. It never cancels the job.
 
-    :param job: The output of the task that submitted the job, or a Slurm job id.
+    :param job: The output of the task that submitted the job, or the id of a Slurm job or a workload.
     """
 
     template_fields: Sequence[str] = ("job", "conn_id", "deferrable", "poll_interval")

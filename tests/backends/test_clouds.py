@@ -14,7 +14,7 @@ from airflow_provider import LocalCode
 from airflow_provider.backends.cloud import library
 from airflow_provider.backends.cloud.platform import Cause, LogPage
 from airflow_provider.job.errors import GpuJobsError, InvalidJob, Refused
-from airflow_provider.job.identity import JobRef
+from airflow_provider.job.identity import JobRef, parse_job
 from airflow_provider.job.status import Cancellation, JobStatus, State
 from airflow_provider.lifecycle.follower import Follower
 from airflow_provider.lifecycle.lifecycle import abandon
@@ -141,7 +141,7 @@ def test_a_preempted_job_starts_again_and_its_log_stays_whole(server, task):
 def test_a_pod_that_is_killed_ends_the_job_with_the_platforms_cause(
     server, task, monkeypatch, index, cause, state
 ):
-    monkeypatch.setattr("airflow_provider.backends.cloud.backend.LOG_LAG_SECONDS", 2)
+    monkeypatch.setattr("airflow_provider.backends.cloud.observer.LOG_LAG_SECONDS", 2)
     start_running(task, ON_NODE_0, nodes=2)
     wait_for_output(task, "the other is up")
 
@@ -291,7 +291,7 @@ def test_the_reaper_removes_the_secrets_of_a_detached_job_that_has_ended(server,
 
 
 def test_a_log_that_cannot_be_read_is_no_stall_and_no_failure(backend, monkeypatch):
-    monkeypatch.setattr("airflow_provider.backends.cloud.backend.LOG_LAG_SECONDS", 0)
+    monkeypatch.setattr("airflow_provider.backends.cloud.observer.LOG_LAG_SECONDS", 0)
     monkeypatch.setattr("airflow_provider.lifecycle.lifecycle.RESULT_PATIENCE", timedelta(seconds=1))
     monkeypatch.setattr(backend._platform, "read_log", lambda _, cursor: LogPage(b"", cursor))
 
@@ -321,7 +321,7 @@ def test_a_refused_cancel_hides_no_other_job(server, backend, monkeypatch):
 
 def test_a_job_whose_image_stays_out_of_reach_fails_for_good(server, task, monkeypatch):
     server.hold = True
-    monkeypatch.setattr("airflow_provider.backends.cloud.backend.OBSTACLE_SECONDS", 0.5)
+    monkeypatch.setattr("airflow_provider.backends.cloud.observer.OBSTACLE_SECONDS", 0.5)
     monkeypatch.setattr(task.backend._platform, "explain", lambda _: Cause("ImagePullBackOff: no such tag"))
 
     error = failure(task)
@@ -349,3 +349,14 @@ def test_jobs_under_other_user_ids_can_make_their_directories(task):
     run_dir = Path(result["run_dir"])
     shared = (run_dir.parent, run_dir.parents[1] / "tasks", Path(result["checkpoint_dir"]).parent)
     assert {path.stat().st_mode & 0o777 for path in shared} == {0o777}
+
+
+def test_a_workload_is_watched_and_cancelled_by_its_id_alone(server, task):
+    start_running(task)
+    job = parse_job("job", task.job.job_id)
+    assert task.backend.poll([job])[job].state.is_live
+
+    task.backend.cancel(job, Cancellation("why"))
+
+    wait_until(lambda: task.backend.poll([job])[job].state is State.CANCELLED)
+    wait_until_free(server)

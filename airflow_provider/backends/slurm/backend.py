@@ -61,6 +61,10 @@ class SlurmBackend(RunDirBackend):
         version = self._call(self._commands.version()).decode(errors="replace").strip()
         return f"Reached {version} as {self._shell.label}. Runs go under {self._check_root()}."
 
+    def check_job(self, job: JobRef) -> None:
+        if not re.fullmatch(r"[0-9]{1,10}([_+][0-9]{1,10})?", str(job.job_id)):
+            raise InvalidJob(f"job must be a Slurm job id, such as 123 or 123_4, not {job.job_id!r}.")
+
     def job_script(self, submission: Submission) -> str:
         return job_script(
             "slurm/job.sh.j2",

@@ -1,0 +1,157 @@
+"""See what a cloud's jobs do: one list for their phases, and their logs for all else."""
+
+import os
+import re
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from airflow_provider.backends.base import (
+    LOG_TAIL_BYTES,
+    LogChunk,
+    LogRange,
+)
+from airflow_provider.backends.cloud import verdict
+from airflow_provider.backends.cloud.library import Entry, Library
+from airflow_provider.backends.cloud.platform import Phase, Platform, Workload
+from airflow_provider.backends.cloud.story import Story
+from airflow_provider.job.errors import Outage
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.record import Record
+from airflow_provider.job.status import JobStatus
+
+# How long the end of a log may lag behind the end of its workload, and how long if reading it fails.
+LOG_LAG_SECONDS = 60.0
+LOG_OUTAGE_SECONDS = 900.0
+# A registry may be down for a while, so an obstacle counts when it is seen twice, this far apart.
+OBSTACLE_SECONDS = 300.0
+_OBSTACLE = re.compile(r"ImagePullBackOff|ErrImage(Never)?Pull|InvalidImageName|CreateContainerConfigError")
+
+
+class Observer:
+    def __init__(self, platform: Platform, library: Library) -> None:
+        self._platform = platform
+        self._library = library
+        self._seen: dict[str, Workload] = {}
+
+    def poll(self, jobs: Sequence[JobRef]) -> Mapping[JobRef, JobStatus | None]:
+        self._library.trim()
+        listed = self._list([job for job in jobs if job.run_dir])
+        return {job: self._status(job, listed) for job in jobs}
+
+    def read_logs(self, ranges: Sequence[LogRange]) -> Sequence[LogChunk | None]:
+        workloads = {each: workload for each in ranges if (workload := self.workload(each.job))}
+        chunks = {}
+        for each in sorted(workloads, key=lambda each: self._library.entry(workloads[each]).read_at):
+            chunks[each] = self._chunk(each, workloads[each], is_urgent=len(ranges) == 1)
+        return [chunks.get(each) for each in ranges]
+
+    def workloads(self, job: JobRef) -> Sequence[Workload]:
+        """All that were made for the run, duplicates too."""
+        return self._workloads(job, self._list([job] if job.run_dir else []))
+
+    def workload(self, job: JobRef) -> Workload | None:
+        """The one that counts, as last seen."""
+        if job.name not in self._seen:
+            self.poll([job])
+        return self._seen.get(job.name)
+
+    def read_ending(self, workload: Workload) -> Entry:
+        """A story that still holds its last lines. A stopped workload's log cannot always be read again."""
+        entry = self._library.entry(workload)
+        has_tail = not entry.story.has_dropped(max(0, entry.story.size - LOG_TAIL_BYTES))
+        if not has_tail and workload.phase is not Phase.STOPPED:
+            entry = Entry(Story(workload.name))
+        entry.catch_up(self._platform, workload)
+        return entry
+
+    def _list(self, jobs: Sequence[JobRef]) -> Mapping[str, Sequence[Workload]]:
+        listed: defaultdict[str, list[Workload]] = defaultdict(list)
+        if jobs:
+            prefix = os.path.commonprefix([job.name for job in jobs])  # noqa: RUF071 - these are not paths
+            for workload in self._platform.list(prefix, history=len(jobs) == 1):
+                listed[workload.name].append(workload)
+        # One more call for each job that has just ended, whose log must be read anyway.
+        for job in jobs:
+            if len(jobs) > 1 and job.job_id not in [workload.id for workload in listed[job.name]]:
+                listed[job.name] = list(self._platform.list(job.name))
+        return listed
+
+    def _workloads(self, job: JobRef, listed: Mapping[str, Sequence[Workload]]) -> Sequence[Workload]:
+        found = list(listed.get(job.name, ()))
+        if job.job_id and job.job_id not in (workload.id for workload in found):
+            found += filter(None, [self._platform.get(job.job_id)])
+        return found
+
+    def _owner_among(self, workloads: Sequence[Workload]) -> Workload:
+        """Of duplicates, the one that claimed the run. The others would only leave, so they are stopped."""
+        if len(workloads) == 1:
+            return workloads[0]
+        for workload in workloads:
+            entry = self._library.entry(workload)
+            if not entry.story.has_begun and workload.phase is not Phase.WAITING:
+                entry.catch_up(self._platform, workload)
+        stories = {workload: self._library.entry(workload).story for workload in workloads}
+        owner = max(
+            workloads,
+            key=lambda each: (stories[each].has_begun, each.phase.is_live, not stories[each].is_duplicate),
+        )
+        for workload in workloads:
+            if stories[owner].has_begun and workload != owner and workload.phase.is_live:
+                self._platform.stop(workload)
+        return owner
+
+    def _status(self, job: JobRef, listed: Mapping[str, Sequence[Workload]]) -> JobStatus | None:
+        cancellation = self._library.cancellations.get(job.name)
+        workloads = self._workloads(job, listed)
+        if not workloads and job.job_id and cancellation:
+            workloads = [Workload(job.job_id, job.name, Phase.STOPPED)]
+        if not workloads:
+            return replace(Record().outcome(), job_id=job.job_id) if job.job_id else None
+        self._seen[job.name] = workload = self._owner_among(workloads)
+        entry = self._library.entry(workload)
+        if workload.phase.is_live:
+            entry.ended_at, entry.is_settled = None, False
+            status = self._with_obstacle(verdict.live_status(workload, entry.story), workload, entry)
+        elif job.run_dir and self._awaits_log(workload, entry):
+            status = verdict.live_status(workload, entry.story)
+        else:
+            status = verdict.final_status(
+                workload, entry.story, cancellation, lambda: self._platform.explain(workload)
+            )
+        return replace(status, cancellation=cancellation)
+
+    def _with_obstacle(self, status: JobStatus, workload: Workload, entry: Entry) -> JobStatus:
+        """A pod that cannot get its image or a secret holds its GPUs, and never reaches its time limit."""
+        if workload.phase is not Phase.WAITING:
+            entry.obstacle, entry.asked_at = "", time.monotonic()
+        elif time.monotonic() - entry.asked_at >= OBSTACLE_SECONDS and self._library.may_read():
+            words = f"{workload.message} {self._platform.explain(workload).reason}".strip()
+            was_blocked, entry.obstacle = entry.obstacle, words if _OBSTACLE.search(words) else ""
+            if was_blocked and entry.obstacle:
+                return replace(status, reason=entry.obstacle, never_starts=True)
+            entry.asked_at = time.monotonic()
+        return status
+
+    def _awaits_log(self, workload: Workload, entry: Entry) -> bool:
+        entry.catch_up(self._platform, workload)
+        entry.ended_at = entry.ended_at or time.monotonic()
+        patience = LOG_OUTAGE_SECONDS if isinstance(entry.error, Outage) else LOG_LAG_SECONDS
+        is_settled = entry.is_settled or workload.phase is Phase.STOPPED
+        return not is_settled and time.monotonic() - entry.ended_at < patience
+
+    def _chunk(self, wanted: LogRange, workload: Workload, is_urgent: bool) -> LogChunk | None:
+        entry = self._library.entry(workload)
+        if entry.story.has_dropped(wanted.offset):
+            entry.start_over()
+        seen_before = entry.story.last_seen_at
+        if not (entry.is_settled or entry.story.size > wanted.offset + wanted.limit > wanted.offset):
+            if not (self._library.may_read() or is_urgent):
+                return None
+            entry.catch_up(self._platform, workload)
+        # A pod that replaced another may not have told all again yet.
+        if entry.error or entry.story.size < wanted.offset:
+            return None
+        chunk = entry.story.chunk(wanted.offset if wanted.limit else entry.story.size, wanted.limit)
+        return replace(chunk, is_current=entry.story.last_seen_at > seen_before)
