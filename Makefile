@@ -48,6 +48,9 @@ $(DEMO_ENV): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e '.[demo]'
 	@touch $@
 
+# pip spends minutes on matching boto3 to aiobotocore, so uv resolves. pip goes first for PyTorch, since
+# only pip honours a machine's own build of it.
 $(TEST_ENV): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet -e '.[test,demo]'
+	$(BIN)/python -m pip install --quiet uv torch==2.13.0
+	$(BIN)/uv pip install --quiet --native-tls --python $(BIN)/python -e '.[test,demo]'
 	touch $@ $(DEMO_ENV)
