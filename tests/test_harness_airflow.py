@@ -125,6 +125,5 @@ def test_a_private_deployment_survives_restarts_and_leaves_nothing(tmp_path):
         (tmp_path / "go").touch()
         run.wait("success")
         airflow.stop_component("triggerer_2")
-        airflow.stop_component("scheduler")
         processes = airflow.sandbox.descendants("*")
     assert not any(map(is_alive, processes))

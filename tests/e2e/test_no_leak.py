@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import signal
 from datetime import timedelta
 
 import pytest
@@ -53,15 +52,7 @@ def test_dagrun_timeout_cancels_the_job(airflow, cluster):
 
 
 def test_execution_timeout_cancels_the_job(airflow, cluster):
-    deferred, on_worker = in_both_modes(airflow, cluster, execution_timeout=Source("timedelta(hours=1)"))
-    deferred.wait_until_up()
-    on_worker.wait_until_up()
-
-    deferred.run.backdate(timedelta(hours=1))
-    # Airflow's own timer rings this way.
-    os.kill(on_worker.run.worker_pid(on_worker.name), signal.SIGALRM)
-
-    for job in (deferred, on_worker):
+    for job in in_both_modes(airflow, cluster, execution_timeout=Source("timedelta(seconds=45)")):
         job.wait_for("failed")
         job.slurm_states(cluster, ["CANCELLED"])
         assert "its task passed its execution_timeout" in job.log()
@@ -132,7 +123,8 @@ def test_a_task_that_is_ended_between_two_heartbeats_leaves_no_job(airflow, clus
 
     assert not list(job.root_dir.glob("runs/uploading*"))
     for name in ("submitted", "detached", "cleared"):
-        jobs[name].slurm_states(cluster, ["CANCELLED"])
+        # A job that starts between the mark and the scancel finds the mark, and leaves by itself.
+        jobs[name].slurm_states(cluster, ["CANCELLED"], ["FAILED"])
     job.wait_for("scheduled", try_number=2)
     assert job.run.task_instance(job.name)["max_tries"] == 1, "Airflow took the clear for a failure"
     job.run.mark_run("failed")

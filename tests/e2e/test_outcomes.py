@@ -13,7 +13,7 @@ from airflow.sdk import DAG
 from airflow_provider import SlurmJobOperator
 
 PARTS = '''
-trap 'echo "part $JOB_ATTEMPT saved"; exit 0' USR1
+trap 'echo "part $JOB_ATTEMPT saved"; kill $!; exit 0' USR1
 echo "part $JOB_ATTEMPT began"
 (( JOB_ATTEMPT == 3 )) || {{ sleep 300 & wait; }}
 '''

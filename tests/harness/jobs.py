@@ -87,13 +87,13 @@ class JobTask:
         ready.write_text(str(exit_code))
         ready.rename(self.checkpoint_dir / "go")
 
-    def slurm_states(self, cluster, expected):
-        """What Slurm's accounting holds for this task, once it is as expected or has had its time."""
+    def slurm_states(self, cluster, *expected):
+        """What Slurm's accounting holds for this task, once it is one of the expected lists."""
 
         def states():
             return [job.state for job in cluster.jobs(self.name)]
 
-        wait_until(lambda: states() == expected, 60, explain=lambda: f"{states()}\n{self.run.report()}")
+        wait_until(lambda: states() in expected, 60, explain=lambda: f"{states()}\n{self.run.report()}")
         return states()
 
 

@@ -133,7 +133,7 @@ class CloudBackend(Backend):
             return Outputs()
         if not job.run_dir:
             return Outputs()
-        if (workload := self._observer.workload(job)) is None:
+        if (workload := self._observer.workload(job, fresh=True)) is None:
             self._delete_secrets(job.name)
             return Outputs(trouble="the platform no longer knows the job.")
         entry, info = self._observer.read_ending(workload), self._info(workload)

@@ -51,9 +51,9 @@ class Observer:
         """All that were made for the run, duplicates too."""
         return self._workloads(job, self._list([job] if job.run_dir else []))
 
-    def workload(self, job: JobRef) -> Workload | None:
-        """The one that counts, as last seen."""
-        if job.name not in self._seen:
+    def workload(self, job: JobRef, *, fresh: bool = False) -> Workload | None:
+        """The one that counts. Unless it must be `fresh`, as it was last seen."""
+        if fresh or job.name not in self._seen:
             self.poll([job])
         return self._seen.get(job.name)
 
