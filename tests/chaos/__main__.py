@@ -13,6 +13,8 @@ from harness.dag_run import FINISHED
 
 LONGEST_RUN_SECONDS = 3600
 SETTLING_SECONDS = 60
+# A scheduler that is starved of CPU would take itself for dead, and reset its tasks over and over.
+AIRFLOW_CONFIG = {"core.parallelism": 8, "scheduler.scheduler_health_check_threshold": 300}
 
 
 def main():
@@ -21,7 +23,7 @@ def main():
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     os.umask(0o022)
-    with SlurmCluster() as cluster, AirflowDeployment(config={"core.parallelism": 8}) as airflow:
+    with SlurmCluster() as cluster, AirflowDeployment(config=AIRFLOW_CONFIG) as airflow:
         return int(any(run_chaos(Random(options.seed), options.tasks, airflow, cluster)))
 
 

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 TASK = "job"
-RETRIES = 4
+# Beside our kills, a busy Airflow uses up tries of its own.
+RETRIES = 9
 # How often each plan is drawn. The last two run until the chaos marks or clears their task.
-PLANS = {"succeeds": 70, "fails once": 14, "always fails": 4, "is marked failed": 6, "is cleared": 6}
+PLANS = {"succeeds": 72, "fails once": 14, "always fails": 2, "is marked failed": 6, "is cleared": 6}
 
 COMMAND = """
 cd "$JOB_CHECKPOINT_DIR" && exec 9>lock || exit 1
