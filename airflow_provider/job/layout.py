@@ -1,5 +1,6 @@
 """Where things lie under a connection's `root_dir`. This is a stored format."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from airflow_provider.job.identity import Owner
@@ -28,8 +29,12 @@ class RunInfo:
 
     @property
     def commit(self) -> str | None:
-        """The commit of the top directory, else of the first sub-directory that came from git."""
-        return self.commits[min(self.commits)] if self.commits else None
+        return main_commit(self.commits)
+
+
+def main_commit(commits: Mapping[str, str]) -> str | None:
+    """The commit of the top directory, else of the first sub-directory that came from git."""
+    return commits[min(commits)] if commits else None
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 from airflow_provider.job.status import Cancellation, JobStatus, State
 
-_SECONDS_PER_HOUR = 3600
-_SIGNAL_EXIT_BASE = 128
+SECONDS_PER_HOUR = 3600
+SIGNAL_EXIT_BASE = 128
 _CUT_SHORT = {
     "stopped": (State.TIMED_OUT, "it got the stop signal before its time limit and made no JOB_DONE_FILE"),
     "timeout": (State.TIMED_OUT, "it reached its time limit"),
@@ -76,7 +76,7 @@ class Record:
         *earlier, last = self.attempts
         total = sum(attempt.gpus * (attempt.seconds or 0) for attempt in earlier)
         total += last.gpus * (seconds_if_unknown if last.seconds is None else last.seconds)
-        return total / _SECONDS_PER_HOUR
+        return total / SECONDS_PER_HOUR
 
     def status(self, state: State, reason: str = "") -> JobStatus:
         start = self.attempts[-1].start if self.attempts else {}
@@ -130,8 +130,8 @@ class Record:
 
 
 def describe_exit(code: int | None) -> str:
-    if code is not None and code - _SIGNAL_EXIT_BASE in set(signal.Signals):
-        return f"was killed by {signal.Signals(code - _SIGNAL_EXIT_BASE).name}"
+    if code is not None and code - SIGNAL_EXIT_BASE in set(signal.Signals):
+        return f"was killed by {signal.Signals(code - SIGNAL_EXIT_BASE).name}"
     return "failed" if code is None else f"exited with code {code}"
 
 

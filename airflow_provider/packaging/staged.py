@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.layout import main_commit
 from airflow_provider.packaging.sources import Code, GitCode, LocalCode, Source, check_code, is_url
 
 _KINDS: Mapping[str, type[GitCode] | type[LocalCode]] = {"git": GitCode, "local": LocalCode}
@@ -25,7 +26,7 @@ class StagedCode:
         sources = self.source if isinstance(self.source, Mapping) else {"": self.source}
         return {
             "code_digest": self.digest,
-            "commit": self.commits[min(self.commits)] if self.commits else None,
+            "commit": main_commit(self.commits),
             "commits": dict(self.commits),
             "sources": {directory: _describe(source, base_dir) for directory, source in sources.items()},
         }

@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from airflow_provider.job.record import SIGNAL_EXIT_BASE
 from airflow_provider.job.values import clock_seconds
 
 # No name or path is likely to hold the ASCII unit separator, while many hold a bar.
@@ -24,7 +25,6 @@ _ACCOUNTING_FIELDS = ("JobID", "State", "ExitCode", "ElapsedRaw", "NodeList", "A
 
 QUEUE_FORMAT = ",".join(f"{name}:{SEPARATOR}" for name in _QUEUE_FIELDS)
 ACCOUNTING_FORMAT = ",".join(_ACCOUNTING_FIELDS)
-_SIGNAL_EXIT_BASE = 128
 _LAST_SIGNAL = 64
 
 
@@ -108,4 +108,4 @@ def _code_and_signal(text: str) -> int:
 
 def _killed_by(signal: int) -> int:
     """Slurm also puts marks of its own there, such as 125 for out of memory. They are no exit code."""
-    return _SIGNAL_EXIT_BASE + signal if 0 < signal <= _LAST_SIGNAL else 0
+    return SIGNAL_EXIT_BASE + signal if 0 < signal <= _LAST_SIGNAL else 0

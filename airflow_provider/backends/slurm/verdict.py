@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from airflow_provider.backends.slurm.rows import Row
 from airflow_provider.job.identity import JobRef
-from airflow_provider.job.record import Record, describe_exit
+from airflow_provider.job.record import SECONDS_PER_HOUR, Record, describe_exit
 from airflow_provider.job.status import JobStatus, State
 
 # Any other state, also one from a newer Slurm, means that the job may still run.
@@ -28,7 +28,6 @@ _NEVER_CLEARS = re.compile(
     # squeue prints the controller's own words where it has some.
     r"|Job's (account|QOS) not permitted to use this partition.*"
 )
-_SECONDS_PER_HOUR = 3600
 
 
 def known_id(job: JobRef, record: Record) -> str | None:
@@ -118,4 +117,4 @@ def _ran_out_of_memory(record: Record, accounted: Sequence[Row]) -> bool:
 def _gpu_hours(runs: Sequence[Row], record: Record) -> float:
     """Not every site accounts for GPUs. There, the job's own count stands in."""
     own_count = record.attempts[-1].gpus if record.attempts else 0
-    return sum(row.seconds * (row.gpus or own_count) for row in runs) / _SECONDS_PER_HOUR
+    return sum(row.seconds * (row.gpus or own_count) for row in runs) / SECONDS_PER_HOUR
