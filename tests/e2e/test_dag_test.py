@@ -1,16 +1,17 @@
 """`dag.test()` runs triggers in line, with no scheduler and no triggerer."""
 
+import json
+import os
 import secrets
+import sys
 
 from harness.machine import run
-from harness.waiting import wait_until
 
 DAG = """
 from airflow.sdk import DAG
 from airflow_provider import JobSensor, SlurmJobOperator
 
-defaults = {{"conn_id": {name!r}, "poll_interval": 1}}
-with DAG(DAG_ID, default_args=defaults, is_paused_upon_creation=True) as dag:
+with DAG("inline", default_args={{"conn_id": "cluster", "poll_interval": 1}}) as dag:
     SlurmJobOperator(task_id="waited{name}", command="sleep 2; echo $((6 * 7)) is the answer")
     detached = SlurmJobOperator(task_id="detached{name}", command="sleep 2", wait_for_completion=False)
     JobSensor(task_id="sensor", job=detached.output)
@@ -20,12 +21,22 @@ if __name__ == "__main__":
 """
 
 
-def test_a_dag_runs_on_slurm_under_dag_test(airflow, cluster):
-    name = airflow.add_connection(secrets.token_hex(4), cluster.connection())
-    dag_id = airflow.add_dag(DAG.format(name=name))
+def test_a_dag_runs_on_slurm_under_dag_test(cluster, tmp_path):
+    name = secrets.token_hex(4)
+    (tmp_path / "dags").mkdir()
+    (tmp_path / "dags/inline.py").write_text(DAG.format(name=name))
+    # A database of its own: a live scheduler and triggerer would work on the same task instances.
+    env = {
+        "PATH": os.defpath,
+        "HOME": str(tmp_path),
+        "AIRFLOW_HOME": str(tmp_path),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
+        "AIRFLOW_CONN_CLUSTER": json.dumps(cluster.connection()),
+    }
+    run(sys.executable, "-m", "airflow", "db", "migrate", env=env)
 
-    output = run(airflow.python, airflow.dags_folder / f"{dag_id}.py", env=airflow.env, timeout=300).stdout
+    output = run(sys.executable, tmp_path / "dags/inline.py", env=env).stdout
 
-    assert "The run ended as success" in output
+    assert "The run ended as success" in output, output[-20000:]
     assert output.count("42 is the answer") == 1
-    wait_until(lambda: [job.state for job in cluster.jobs(name)] == ["COMPLETED"] * 2)
+    cluster.assert_recorded(name, "COMPLETED", "COMPLETED")

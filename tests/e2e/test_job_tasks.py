@@ -19,7 +19,8 @@ def test_the_log_is_live_and_shows_each_line_once(airflow, cluster, deferrable):
     lines = job.log().splitlines()
     assert (lines.count("attempt 1 is up"), lines.count("attempt 1 is through")) == (1, 1)
     assert job.result["result"] == {"attempt": 1}
-    assert [each.id for each in cluster.jobs(job.name)] == [job.result["job_id"]]
+    [recorded] = cluster.assert_recorded(job.name, "COMPLETED")
+    assert recorded.id == job.result["job_id"]
 
 
 def test_a_failure_says_why_and_the_retry_makes_a_new_job(airflow, cluster):
