@@ -4,11 +4,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from airflow_provider.groups.group import JobGroup
     from airflow_provider.hooks.dgx_cloud import DGXCloudHook
     from airflow_provider.hooks.lepton import LeptonHook
     from airflow_provider.hooks.local import LocalHook
     from airflow_provider.hooks.slurm import SlurmHook
     from airflow_provider.job.launchers import Torchrun
+    from airflow_provider.job.readiness import Delay, Http, LogLine, Port
     from airflow_provider.job.result import JobFailed
     from airflow_provider.job.variables import job_var
     from airflow_provider.operators.cancel import CancelJobOperator
@@ -33,8 +35,11 @@ _MODULES = {
     "DGXCloudHook": "hooks.dgx_cloud",
     "DGXCloudJobOperator": "operators.dgx_cloud",
     "DGXCloudJobTrigger": "triggers.dgx_cloud",
+    "Delay": "job.readiness",
     "GitCode": "packaging.sources",
+    "Http": "job.readiness",
     "JobFailed": "job.result",
+    "JobGroup": "groups.group",
     "JobOperator": "operators.job",
     "JobSensor": "sensors.job",
     "LeptonHook": "hooks.lepton",
@@ -44,6 +49,8 @@ _MODULES = {
     "LocalHook": "hooks.local",
     "LocalJobOperator": "operators.local",
     "LocalJobTrigger": "triggers.local",
+    "LogLine": "job.readiness",
+    "Port": "job.readiness",
     "ReapJobsOperator": "operators.maintenance",
     "SlurmHook": "hooks.slurm",
     "SlurmJobOperator": "operators.slurm",
@@ -59,8 +66,11 @@ __all__ = [
     "DGXCloudHook",
     "DGXCloudJobOperator",
     "DGXCloudJobTrigger",
+    "Delay",
     "GitCode",
+    "Http",
     "JobFailed",
+    "JobGroup",
     "JobOperator",
     "JobSensor",
     "LeptonHook",
@@ -70,6 +80,8 @@ __all__ = [
     "LocalHook",
     "LocalJobOperator",
     "LocalJobTrigger",
+    "LogLine",
+    "Port",
     "ReapJobsOperator",
     "SlurmHook",
     "SlurmJobOperator",

@@ -8,6 +8,7 @@ from datetime import timedelta
 from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.job.identity import JobRef, Owner
 from airflow_provider.job.layout import RunInfo
+from airflow_provider.job.record import Record
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import Cancellation, JobStatus
 from airflow_provider.packaging.snapshot import Snapshot
@@ -21,6 +22,10 @@ class Submission:
     run_dir: str
     info: RunInfo
     secret_values: Mapping[str, str] = field(default_factory=dict, repr=False)
+
+    def secrets_of(self, member: str) -> dict[str, str]:
+        own = ((*key.split("/"), value) for key, value in self.secret_values.items())
+        return {name: value for owner, name, value in own if owner == member}
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class LogRange:
     job: JobRef
     offset: int
     limit: int
+    member: str | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +62,9 @@ class Outputs:
     info: RunInfo | None = None
     # Why the job's result could not be fetched.
     trouble: str = ""
+    # Only a group has these.
+    record: Record = field(default_factory=Record)
+    members: Mapping[str, "Outputs"] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -128,7 +137,7 @@ class Backend(ABC):
         return True
 
     @abstractmethod
-    def new_run_dir(self, owner: Owner) -> str:
+    def new_run_dir(self, owner: Owner, *, is_group: bool = False) -> str:
         """Its name holds a fresh token, by which the job can be found."""
 
     @abstractmethod

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -17,6 +16,7 @@ from airflow_provider.job.values import (
     parse_bool,
     parse_count,
     parse_duration,
+    parse_duration_with_unit,
     parse_mapping,
     parse_size,
     parse_text,
@@ -120,13 +120,6 @@ def _signal(field: str, value: object) -> str:
     return name
 
 
-def parse_duration_with_unit(field: str, value: object) -> timedelta:
-    # Airflow's time-outs count seconds and Slurm's count minutes, so either guess would hurt someone.
-    if re.fullmatch(r"[0-9.]+", text := str(value).strip()):
-        raise InvalidJob(f"{field}={value!r} needs a unit: write '{text}s' or '{text}m', or a timedelta.")
-    return parse_duration(field, value)
-
-
 def _trimmed_line(field: str, value: object) -> str:
     """A form or a file leaves spaces and a line end around a name."""
     return parse_plain_line(field, parse_text(field, value).strip())
@@ -166,6 +159,7 @@ READERS: Mapping[str, Callable[[str, object], object]] = {
     "stop_grace": parse_duration_with_unit,
     "stall_timeout": parse_duration_with_unit,
     "pending_timeout": parse_duration_with_unit,
+    "start_timeout": parse_duration_with_unit,
     "account": parse_names,
     "partition": parse_names,
     "qos": parse_names,

@@ -8,10 +8,16 @@ from pathlib import PurePosixPath
 from typing import ClassVar
 
 from airflow_provider.job.errors import InvalidJob
-from airflow_provider.job.values import is_blank, parse_bool, parse_count, parse_mapping, parse_text
+from airflow_provider.job.values import (
+    is_blank,
+    parse_bool,
+    parse_count,
+    parse_mapping,
+    parse_port,
+    parse_text,
+)
 from airflow_provider.job.variables import job_var
 
-_LAST_PORT = 65535
 _ENDS_IN_PORT = re.compile(r":([0-9]+|<[^<>]+>)$")  # A number, or a job_var().
 # torchrun counts the node's devices itself.
 _DEVICE_KINDS = ("auto", "cpu", "gpu", "xpu")
@@ -125,10 +131,7 @@ class Torchrun(Launcher):
     def _port(self) -> str:
         if is_blank(self.rdzv_port):
             return job_var("MASTER_PORT")
-        port = parse_count("Torchrun(rdzv_port=)", self.rdzv_port)
-        if port > _LAST_PORT:
-            raise InvalidJob(f"Torchrun(rdzv_port=) must be at most {_LAST_PORT}, not {port}.")
-        return str(port)
+        return str(parse_port("Torchrun(rdzv_port=)", self.rdzv_port))
 
     def _rendezvous_settings(self) -> list[str]:
         field = "Torchrun(rdzv_conf=)"

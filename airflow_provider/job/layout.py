@@ -1,7 +1,7 @@
 """Where things lie under a connection's `root_dir`. This is a stored format."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from airflow_provider.job.identity import Owner
 
@@ -15,6 +15,14 @@ class Roots:
 
 
 @dataclass(frozen=True)
+class MemberInfo:
+    name: str
+    # The index of its component or workload. A colocated member has none of its own.
+    site: int | None = None
+    code_dir: str = ""
+
+
+@dataclass(frozen=True)
 class RunInfo:
     """A run directory's `run.json`."""
 
@@ -25,11 +33,22 @@ class RunInfo:
     code_digest: str | None = None
     commits: dict[str, str] = field(default_factory=dict)
     secret_keys: tuple[str, ...] = ()
+    members: tuple[MemberInfo, ...] = ()
     format: int = 1
 
     @property
     def commit(self) -> str | None:
         return main_commit(self.commits)
+
+    def of_member(self, member: MemberInfo) -> "RunInfo":
+        commits = {
+            path: commit
+            for path, commit in self.commits.items()
+            if member.code_dir in ("", path.partition("/")[0])
+        }
+        return replace(
+            self, checkpoint_dir=f"{self.checkpoint_dir}/{member.name}", commits=commits, members=()
+        )
 
 
 def main_commit(commits: Mapping[str, str]) -> str | None:
@@ -59,6 +78,10 @@ class RunLayout:
             "JOB_DONE_FILE": f"{self.run_dir}/done",
             "JOB_METRICS_FILE": f"{self.run_dir}/metrics.jsonl",
         }
+
+    def of_member(self, name: str | None) -> "RunLayout":
+        """A member's directory is laid out like a run's. Its events are in the group's record."""
+        return RunLayout(f"{self.run_dir}/members/{name}") if name else self
 
     def task_dir(self, owner: Owner) -> str:
         """What all runs of one task instance share: the count of attempts, and the latest run's name."""

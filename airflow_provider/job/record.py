@@ -19,6 +19,9 @@ _FAULTS = {
     "code_gone": "its code was no longer in the store",
     "damaged_code": "its code was changed after it was submitted",
     "host_setup": "host_setup failed",
+    "left": "it is a service, and it exited while the others still ran",
+    "never_ready": "it was not ready within its time-out",
+    "never_started": "its workload did not start within start_timeout",
     "ranks_late": "some ranks were still running when srun's --wait ran out after the first one ended",
 }
 
@@ -31,6 +34,8 @@ class Attempt:
 
     start: Fields
     events: Mapping[str, Fields] = field(default_factory=dict)
+    # The events of a group's members, each with its own "start".
+    members: Mapping[str, Mapping[str, Fields]] = field(default_factory=dict)
 
     @property
     def end(self) -> Fields | None:
@@ -69,6 +74,15 @@ class Record:
     def has_ended(self) -> bool:
         return "end" in self.events
 
+    @property
+    def culprit(self) -> str | None:
+        return next((fields["member"] for fields in self.events.values() if "member" in fields), None)
+
+    def of_member(self, name: str) -> "Record":
+        """A member's part in the group's last attempt, as if it were a job of its own."""
+        events = dict(self.attempts[-1].members.get(name, {})) if self.attempts else {}
+        return Record(attempts=(Attempt(events.pop("start", {}), events),) if events else ())
+
     def gpu_hours(self, seconds_if_unknown: int = 0) -> float:
         """`seconds_if_unknown` stands in for a last attempt that was killed before it could write."""
         if not self.attempts:
@@ -94,6 +108,8 @@ class Record:
 
     def outcome(self) -> JobStatus:
         """How a job that is gone ended, as far as its own files tell."""
+        if self._first_event in ("left", "never_ready", "never_started"):
+            return replace(self.status(State.FAILED, _FAULTS[self._first_event]), exit_code=None)
         if self.has_ended and self.events["end"].get("exit") == "0":
             return self.status(State.SUCCEEDED)
         if self.has_ended and self._failed_by_itself:
@@ -143,6 +159,8 @@ def parse_record(submitted: str, cancelled: str, record: str) -> Record:
         values = {name: value for name, _, value in (word.partition("=") for word in words)}
         if event == "start":
             attempts.append(Attempt(values))
+        elif attempts and event.startswith("@"):
+            attempts[-1] = _with_member_event(attempts[-1], event, values)
         elif attempts and event:
             attempts[-1] = replace(attempts[-1], events={**attempts[-1].events, event: values})
     kind, _, reason = cancelled.strip().partition(" ")
@@ -150,6 +168,14 @@ def parse_record(submitted: str, cancelled: str, record: str) -> Record:
         submitted_id=submitted.strip() or None,
         cancellation=Cancellation(reason, permanent=kind == "permanent") if kind else None,
         attempts=tuple(attempts),
+    )
+
+
+def _with_member_event(attempt: Attempt, event: str, values: Fields) -> Attempt:
+    """`event` is "@member:kind"."""
+    name, _, kind = event[1:].partition(":")
+    return replace(
+        attempt, members={**attempt.members, name: {**attempt.members.get(name, {}), kind: values}}
     )
 
 

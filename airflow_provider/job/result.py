@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.job.values import MEGABYTE
@@ -26,23 +26,37 @@ class JobResult(TypedDict):
     gpu_hours: float
     commit: str | None
     code_digest: str | None
+    members: NotRequired[dict[str, "JobResult"]]
 
 
 class JobFailed(GpuJobsError):
-    """A job did not succeed. `result` is the dict that the task would have returned."""
+    """A job did not succeed. `result` is the dict that the task would have returned.
 
-    def __init__(self, message: str, result: JobResult | None = None, permanent: bool = False) -> None:
+    In a group, `member` names the one whose failure ended it, if any did.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        result: JobResult | None = None,
+        permanent: bool = False,
+        member: str | None = None,
+    ) -> None:
         super().__init__(message)
+        self.member = member
         self.result = result
         self.permanent = permanent
 
 
-def failure_message(result: JobResult, nodes: str, last_lines: Sequence[str]) -> str:
+def failure_message(
+    result: JobResult, nodes: str, last_lines: Sequence[str], member: str | None = None
+) -> str:
     facts = [
         *([f"exit code {result['exit_code']}"] if result["exit_code"] is not None else []),
         *([f"on {nodes}"] if nodes else []),
     ]
     name = f"Job {result['job_id']}" if result["job_id"] else "The job"
+    name = f"Member {member} of {name[0].lower()}{name[1:]}" if member else name
     details = f" ({', '.join(facts)})" if facts else ""
     lines = [f"{name} ended as {result['state']}{details}: {result['reason']}."]
     if last_lines:

@@ -12,6 +12,7 @@ from airflow_provider.job.cloud import Mounts, PlatformSecret
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.flags import Flags
 from airflow_provider.job.launchers import Launcher
+from airflow_provider.job.member import Member
 
 DEFAULT_STOP_SIGNAL = "TERM"
 DEFAULT_STOP_GRACE = timedelta(minutes=2)
@@ -80,6 +81,9 @@ class JobSpec:
     node_reservation: str | None = None
     image_pull_secrets: str | None = None
     shared_memory_size: int | None = None
+    # A group has members in place of a command.
+    members: tuple[Member, ...] = ()
+    start_timeout: timedelta | None = None
 
     def __post_init__(self) -> None:
         if self.launcher:
@@ -105,12 +109,27 @@ class JobSpec:
                 )
 
     @property
+    def parts(self) -> tuple["JobSpec", ...]:
+        """What has a command: a group's members, or else the job itself."""
+        return tuple(member.spec for member in self.members) or (self,)
+
+    @property
+    def gpus(self) -> int:
+        return sum((part.nodes or 1) * (part.gpus_per_node or 0) for part in self.parts)
+
+    @property
     def variable_secrets(self) -> Mapping[str, str]:
-        return {name: key for name, key in self.secrets.items() if isinstance(key, str)}
+        """Those of a group's members are named "member/NAME"."""
+        return {name: key for name, key in self._all_secrets.items() if isinstance(key, str)}
 
     @property
     def platform_secrets(self) -> Mapping[str, PlatformSecret]:
-        return {name: held for name, held in self.secrets.items() if isinstance(held, PlatformSecret)}
+        return {name: held for name, held in self._all_secrets.items() if isinstance(held, PlatformSecret)}
+
+    @property
+    def _all_secrets(self) -> Mapping[str, str | PlatformSecret]:
+        of_members = {f"{m.name}/{name}": key for m in self.members for name, key in m.spec.secrets.items()}
+        return {**self.secrets, **of_members}
 
     @property
     def processes_per_node(self) -> int:
@@ -164,6 +183,8 @@ def fingerprint(value: object) -> str:
 def _plain(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, JobSpec):
+        return value.fingerprint
     if hasattr(value, "__dataclass_fields__"):
         return {type(value).__name__: _given(value)}
     return str(value)

@@ -58,3 +58,5 @@ class JobStatus:
     # It found its code purged, and ran nothing.
     code_gone: bool = False
     cancellation: Cancellation | None = None
+    # The workload of a group that died without a word, if that is what ended it.
+    failed_site: int | None = None

@@ -11,6 +11,7 @@ MEGABYTE = 1024**2
 LONGEST_DURATION = timedelta(days=3650)
 SHORTEST_POLL_SECONDS = 0.1
 DEFAULT_POLL_SECONDS = 10.0
+_LAST_PORT = 65535
 # Anything shorter rounds to a timedelta of zero, which Slurm reads as "no limit".
 _SHORTEST_SECONDS = timedelta.resolution.total_seconds()
 
@@ -41,6 +42,12 @@ def parse_count(field: str, value: object, minimum: int = 1) -> int:
     return int(match[1])
 
 
+def parse_port(field: str, value: object) -> int:
+    if (port := parse_count(field, value)) > _LAST_PORT:
+        raise InvalidJob(f"{field} must be at most {_LAST_PORT}, not {port}.")
+    return port
+
+
 def parse_bool(field: str, value: object) -> bool:
     word = str(value).strip().lower()
     if word not in _BOOLEANS:
@@ -68,6 +75,13 @@ def parse_duration(field: str, value: object, bare_unit: int = _MINUTE) -> timed
             f"'1-12:00:00' or a timedelta, not {value!r}."
         )
     return timedelta(seconds=seconds)
+
+
+def parse_duration_with_unit(field: str, value: object) -> timedelta:
+    # Airflow's time-outs count seconds and Slurm's count minutes, so either guess would hurt someone.
+    if re.fullmatch(r"[0-9.]+", text := str(value).strip()):
+        raise InvalidJob(f"{field}={value!r} needs a unit: write '{text}s' or '{text}m', or a timedelta.")
+    return parse_duration(field, value)
 
 
 def parse_poll_interval(field: str, value: object) -> float:

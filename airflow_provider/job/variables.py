@@ -43,6 +43,15 @@ def job_var(name: str) -> str:
     return f"{_OPENING}{name}>"
 
 
+def member_variable(kind: str, member: str) -> str:
+    """`kind` is HOST, HOSTS or PORT."""
+    return f"JOB_{kind}_{member.upper().replace('-', '_')}"
+
+
+def marked_names(text: str) -> list[str]:
+    return _MARKER.findall(text)
+
+
 def seal(text: str) -> str:
     """Hide the markers that the DAG's author wrote, before outside text is rendered in."""
     return _MARKER.sub(rf"{_SEAL}\1>", text)

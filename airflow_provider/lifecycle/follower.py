@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from airflow_provider.backends.base import LogChunk
 from airflow_provider.job.status import Cancellation, JobStatus, State
-from airflow_provider.lifecycle.log_relay import LogPosition, relay
+from airflow_provider.lifecycle.log_relay import LogPosition, log_of, relay
 from airflow_provider.lifecycle.lookout import Lookout, Probe, Sight
 from airflow_provider.lifecycle.steps import Ending, Watch
 
@@ -42,7 +42,7 @@ class Follower:
     def probe(self) -> Probe:
         position = self.progress.position
         offset = position.offset if self._watch.relay_log and self._watch.job.run_dir else None
-        return Probe(self._watch.job, offset, position.is_capped, self._cancellation)
+        return Probe(self._watch.job, offset, position.is_capped, self._cancellation, self._watch.member)
 
     def see(self, sight: Sight, now: float) -> list[str]:
         """Take in the answer to `probe`, and return the lines for the task log."""
@@ -79,7 +79,7 @@ class Follower:
         return [news]
 
     def _log_lines(self, chunk: LogChunk, now: float) -> list[str]:
-        relayed = relay(self._watch.job, self.progress.position, chunk)
+        relayed = relay(log_of(self._watch.job, self._watch.member), self.progress.position, chunk)
         if chunk.size != self.progress.log_size:
             self.progress = replace(self.progress, log_size=chunk.size, quiet_since=now)
         self.progress = replace(self.progress, position=relayed.position)

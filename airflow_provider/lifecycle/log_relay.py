@@ -34,6 +34,11 @@ class Relayed:
     progress_bar: str | None = None
 
 
+def log_of(job: JobRef, member: str | None) -> JobRef:
+    """What stands for a member in messages about its log."""
+    return JobRef(RunLayout(str(job.run_dir)).of_member(member).run_dir, job.job_id)
+
+
 def relay(job: JobRef, position: LogPosition, chunk: LogChunk, *, is_last: bool = False) -> Relayed:
     """Take the finished lines of `chunk`, which starts at `position`. The rest is read again next time."""
     if 0 < chunk.size < position.offset:
@@ -53,14 +58,16 @@ def relay(job: JobRef, position: LogPosition, chunk: LogChunk, *, is_last: bool 
     return Relayed(lines, LogPosition(position.offset + taken + redraw, spent), bar)
 
 
-def relay_to_end(backend: Backend, job: JobRef, position: LogPosition) -> Iterator[str]:
+def relay_to_end(
+    backend: Backend, job: JobRef, position: LogPosition, member: str | None = None
+) -> Iterator[str]:
     """The remaining lines of a job that is gone."""
     while job.run_dir and not position.is_capped:
-        [chunk] = backend.read_logs([LogRange(job, position.offset, READ_BYTES)])
+        [chunk] = backend.read_logs([LogRange(job, position.offset, READ_BYTES, member)])
         if chunk is None:
             return
         is_last = position.offset <= chunk.size <= position.offset + len(chunk.data)
-        relayed = relay(job, position, chunk, is_last=is_last)
+        relayed = relay(log_of(job, member), position, chunk, is_last=is_last)
         yield from relayed.lines
         if is_last or relayed.position == position:
             return

@@ -24,6 +24,7 @@ class Probe:
     log_offset: int | None = None
     size_only: bool = False
     cancellation: Cancellation | None = None
+    member: str | None = None
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,8 @@ def _round(backend: Backend, probes: Collection[Probe]) -> Mapping[Probe, Sight]
     ]
     share = min(READ_BYTES, max(2 * MAX_LINE_BYTES, LOG_BYTES_PER_ROUND // max(len(readers), 1)))
     ranges = [
-        LogRange(probe.job, probe.log_offset or 0, 0 if probe.size_only else share) for probe in readers
+        LogRange(probe.job, probe.log_offset or 0, 0 if probe.size_only else share, probe.member)
+        for probe in readers
     ]
     chunks = dict(zip(readers, backend.read_logs(ranges) if ranges else (), strict=True))
     lost_after = backend.lost_after.total_seconds()

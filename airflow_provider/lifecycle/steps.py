@@ -23,6 +23,8 @@ class Watch:
     queued_at: float | None = None
     pending_timeout: float | None = None
     stall_timeout: float | None = None
+    # Relay the log of this member of the group, in place of the job's own.
+    member: str | None = None
 
 
 @dataclass(frozen=True)

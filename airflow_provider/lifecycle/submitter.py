@@ -9,7 +9,9 @@ from airflow_provider.backends.base import Submission
 from airflow_provider.job.arguments import parse_word
 from airflow_provider.job.errors import CodeGone, InvalidJob, PermanentError, Refused
 from airflow_provider.job.identity import JobRef
-from airflow_provider.job.layout import RunInfo
+from airflow_provider.job.layout import MemberInfo, RunInfo
+from airflow_provider.job.sites import sites_of
+from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import JobStatus, State
 from airflow_provider.lifecycle.order import Host, Order
 from airflow_provider.lifecycle.staging import Pin, Stager
@@ -84,10 +86,11 @@ class Submitter:
             code_digest=pin.digest,
             commits=dict(pin.commits),
             secret_keys=tuple(order.spec.variable_secrets.values()),
+            members=_member_infos(order.spec),
         )
         return TaskState(
             conn_id=order.conn_id,
-            job=JobRef(backend.new_run_dir(owner)),
+            job=JobRef(backend.new_run_dir(owner, is_group=bool(order.spec.members))),
             info=info,
             try_number=host.try_number,
             generation=host.generation,
@@ -114,6 +117,11 @@ class Submitter:
     def _save(self, state: TaskState) -> TaskState:
         self._host.save_state(state)
         return state
+
+
+def _member_infos(spec: JobSpec) -> tuple[MemberInfo, ...]:
+    sites = {site.host.name: site.index for site in sites_of(spec)}
+    return tuple(MemberInfo(each.name, sites.get(each.name), each.code_dir) for each in spec.members)
 
 
 def _pin_of(state: TaskState) -> Pin:

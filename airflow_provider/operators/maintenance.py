@@ -6,8 +6,7 @@ from typing import Any
 
 from airflow.sdk import BaseOperator, Context
 
-from airflow_provider.job.arguments import parse_duration_with_unit
-from airflow_provider.job.values import parse_bool
+from airflow_provider.job.values import parse_bool, parse_duration_with_unit
 
 
 class ReapJobsOperator(BaseOperator):

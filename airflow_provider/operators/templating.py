@@ -4,7 +4,7 @@ import dataclasses
 import os
 import secrets
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jinja2
 from airflow.sdk import BaseOperator, Context, XComArg, literal
@@ -37,6 +37,9 @@ class _Partial(OperatorPartial):
 
 
 class TemplatedOperator(BaseOperator):
+    # Each of these fields maps names to sets of arguments.
+    nested_fields: ClassVar[tuple[str, ...]] = ()
+
     @classmethod
     def partial(cls, **kwargs: Any) -> OperatorPartial:
         plain: OperatorPartial = super().partial(**kwargs)
@@ -88,9 +91,11 @@ class TemplatedOperator(BaseOperator):
         fields = [name for name in self.template_fields if name in READERS]
         for name in fields:
             if id(value := getattr(self, name)) not in seen_oids:
-                setattr(self, name, _items_as_text(_map_text(value, seal)))
+                setattr(self, name, _sealed(value))
+        for name in self.nested_fields:
+            setattr(self, name, _map_items(getattr(self, name), lambda each: _map_items(each, _sealed)))
         super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
-        for name in fields:
+        for name in (*fields, *self.nested_fields):
             setattr(self, name, _map_text(getattr(self, name), unseal))
         return None
 
@@ -169,6 +174,10 @@ def _map_text(value: Any, change: Callable[[str], str]) -> Any:
     if _has_template_fields(value):
         return _map_fields(value, lambda item: _map_text(item, change))
     return _map_items(value, lambda item: _map_text(item, change))
+
+
+def _sealed(value: Any) -> Any:
+    return _items_as_text(_map_text(value, seal))
 
 
 def _as_text(value: Any) -> Any:

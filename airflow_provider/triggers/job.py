@@ -1,10 +1,8 @@
 """The trigger that waits for a job, on any backend."""
 
 import asyncio
-import secrets
 import time
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from typing import Any, Self
 
 from airflow.sdk.exceptions import AirflowRuntimeError
@@ -15,21 +13,13 @@ from airflow_provider.job.identity import JobRef
 from airflow_provider.job.status import Cancellation
 from airflow_provider.job.stored import to_json
 from airflow_provider.job.values import DEFAULT_POLL_SECONDS
-from airflow_provider.lifecycle.follower import Follower
 from airflow_provider.lifecycle.lookout import Probe
-from airflow_provider.lifecycle.steps import Ending, Watch
-from airflow_provider.triggers.bookmark import Bookmark, load_bookmark, save_bookmark
+from airflow_provider.lifecycle.steps import Watch
+from airflow_provider.triggers.relay import Relay
 from airflow_provider.triggers.settling import settle_seconds
 from airflow_provider.triggers.watcher import watcher_for
 
 KILL_PATIENCE_SECONDS = 3600
-_LINES_BETWEEN_YIELDS = 50
-# Airflow leaves a trigger's `triggerer_job_id` empty. A triggerer runs all its triggers in one process.
-_TRIGGERER = secrets.token_hex(8)
-# A round that is this late may have been frozen for so long that Airflow moved the trigger.
-_LATE_SECONDS = 5
-# Airflow ends a trigger that it moved well within this time.
-_MOVED_WAIT_SECONDS = 30
 
 # The event loop holds its tasks only weakly.
 _kills: set[asyncio.Task[None]] = set()
@@ -68,7 +58,7 @@ class JobTrigger(BaseTrigger):
         return f"{type(self).__module__}.{type(self).__name__}", _arguments(self._watch)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        following = asyncio.create_task(self._follow())
+        following = asyncio.create_task(Relay(self, self._watch).follow())
         try:
             await asyncio.sleep(settle_seconds(self))
             await asyncio.wait([following])
@@ -90,40 +80,6 @@ class JobTrigger(BaseTrigger):
         kill.add_done_callback(_kills.discard)
         await asyncio.shield(kill)
 
-    async def _follow(self) -> Ending:
-        bookmark = await self._save((await self._load()).opened_by(_TRIGGERER))
-        watch, follower = self._watch, Follower(self._watch, bookmark.progress)
-        last_round = time.time()
-        while not follower.ending:
-            sight = await watcher_for(watch.conn_id).see(follower.probe, watch.poll_interval)
-            is_late, last_round = time.time() - last_round > watch.poll_interval + _LATE_SECONDS, time.time()
-            if is_late and (await self._load()).holder not in (None, _TRIGGERER):
-                bookmark = await self._stand_back()
-                follower = Follower(watch, bookmark.progress)
-                continue
-            await self._say(follower.see(sight, time.time()))
-            if follower.progress != bookmark.progress:
-                bookmark = await self._save(replace(bookmark, progress=follower.progress))
-        return replace(follower.ending, erasable_from=bookmark.first_shown_by.get(_TRIGGERER))
-
-    async def _stand_back(self) -> Bookmark:
-        """Another triggerer relays the log. If this trigger lives on, Airflow has given the job back."""
-        await asyncio.sleep(_MOVED_WAIT_SECONDS)
-        return await self._save(replace(await self._load(), holder=_TRIGGERER))
-
-    async def _load(self) -> Bookmark:
-        return await asyncio.to_thread(load_bookmark, self.task_instance, self._watch.job.name)
-
-    async def _save(self, bookmark: Bookmark) -> Bookmark:
-        await asyncio.to_thread(save_bookmark, self.task_instance, bookmark)
-        return bookmark
-
-    async def _say(self, lines: list[str]) -> None:
-        for count, line in enumerate(lines, 1):
-            self.log.info("%s", line)
-            if count % _LINES_BETWEEN_YIELDS == 0:
-                await asyncio.sleep(0)
-
     async def _cancel_unless_moved(self) -> None:
         """Airflow also kills a trigger that it moves to another triggerer."""
         if (ti := self.task_instance) is None:
@@ -141,7 +97,7 @@ class JobTrigger(BaseTrigger):
         """A task that is on its way to a worker was cleared, unless another triggerer sent it there."""
         if state == "deferred":
             return True
-        return state in ONGOING_STATES and (await self._load()).holder != _TRIGGERER
+        return state in ONGOING_STATES and not await Relay(self, self._watch).is_held_here()
 
     async def _cancel(self, cancellation: Cancellation) -> None:
         watch = self._watch
@@ -155,5 +111,5 @@ class JobTrigger(BaseTrigger):
 
 def _arguments(watch: Watch) -> dict[str, Any]:
     arguments: dict[str, Any] = to_json(watch)
-    job = arguments.pop("job")
+    job, _ = arguments.pop("job"), arguments.pop("member")
     return {**arguments, **job}

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from airflow_provider.job.arguments import build_spec
+from airflow_provider.job.group import build_group
+from airflow_provider.job.group_plan import read_role
 from airflow_provider.job.identity import Owner
 from airflow_provider.job.stored import from_json, to_json
 from airflow_provider.lifecycle.follower import follow_here
@@ -131,4 +133,16 @@ class Task:
 
 
 def order(command, code=None, detached=False, **arguments):
+    """A dict of name to arguments, in place of the command, makes a group."""
+    if isinstance(command, dict):
+        return Order("test", group_spec(command, **arguments), code, detached, POLL_INTERVAL)
     return Order("test", build_spec({"command": command, **arguments}), code, detached, POLL_INTERVAL)
+
+
+def group_spec(members, **shared):
+    members = {name: dict(own) for name, own in members.items()}
+    roles = [
+        read_role(name, own.pop("service", False), own.pop("after", None), own.pop("colocate", None))
+        for name, own in members.items()
+    ]
+    return build_group(shared, roles, members)

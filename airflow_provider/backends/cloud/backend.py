@@ -3,7 +3,7 @@
 import base64
 import logging
 import posixpath
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 
@@ -20,7 +20,8 @@ from airflow_provider.backends.base import (
     Submission,
     Upload,
 )
-from airflow_provider.backends.cloud import names, request
+from airflow_provider.backends.cloud import launches, names, request
+from airflow_provider.backends.cloud.launches import Launch
 from airflow_provider.backends.cloud.library import library_of
 from airflow_provider.backends.cloud.mover import Mover
 from airflow_provider.backends.cloud.observer import Observer
@@ -50,6 +51,9 @@ class CloudBackend(Backend):
 
     def check(self, spec: JobSpec) -> None:
         request.check_size(spec)
+        launches.check_each(spec, self._check_pod)
+
+    def _check_pod(self, spec: JobSpec) -> None:
         if not self._prepared(spec).image:
             raise InvalidJob("image is missing, and a cloud job needs one. Set it here or on the connection.")
         # A checkpoint that is written beside the volumes would vanish with its pod.
@@ -65,42 +69,40 @@ class CloudBackend(Backend):
     def ship_code(
         self, snapshot: Snapshot, spec: JobSpec, owner: Owner, announce: Callable[[Upload], None]
     ) -> Upload | None:
-        spec = self._platform.prepare(spec, self._roots.root_dir, is_mover=True)
+        spec = self._platform.prepare(launches.first_pod_spec(spec), self._roots.root_dir, is_mover=True)
         return self._mover.ship(snapshot, spec, owner, names.upload_name(owner), announce)
 
     def finish_upload(self, upload: Upload) -> bool:
         return self._mover.finish(upload)
 
-    def new_run_dir(self, owner: Owner) -> str:
-        return self._run_dir(names.job_name(owner))
+    def new_run_dir(self, owner: Owner, *, is_group: bool = False) -> str:
+        return self._run_dir(names.job_name(owner, is_group))
 
     def checkpoint_dir(self, owner: Owner, chosen: str | None) -> str:
         return self._checkpoint_path(chosen or owner.checkpoint_path)
 
     def submit(self, submission: Submission) -> str:
         name, digest = JobRef(submission.run_dir).name, submission.info.code_digest
-        if existing := self._existing(name, submission.info.owner):
-            return existing.id
+        existing = self._existing(name, submission.info.owner)
+        if name in existing:
+            return existing[name].id
         if digest and not self._mover.has(digest):
             raise CodeGone("The job's code is not on the volume.")
-        submission = replace(submission, spec=self._prepared(submission.spec))
-        files = request.job_files(submission, self._platform)
-        show_scripts(submission, files)
-        values = submission.secret_values
-        held = {
-            **submission.spec.platform_secrets,
-            **(self._platform.put_secrets(name, values) if values else {}),
-        }
+        submission, needed = launches.plan(submission, self._prepared)
         try:
-            workload = self._platform.create(request.job_request(submission, files, held))
+            # The first comes last: once it exists, the whole group does.
+            for launch in reversed(needed):
+                if launch.name not in existing:
+                    existing[launch.name] = self._create(submission, launch)
         except Refused:
-            if values:
+            self._stop_all(existing.values())
+            if submission.secret_values:
                 self._delete_secrets(name)
             raise
         if name in self._library.cancellations:
-            self._platform.stop(workload)
+            self._stop_all(existing.values())
             raise _cancelled(name)
-        return workload.id
+        return existing[name].id
 
     def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
         uploads = [job for job in jobs if _is_upload(job)]
@@ -141,9 +143,14 @@ class CloudBackend(Backend):
             self._delete_secrets(job.name)
         if info and info.code_digest and entry.story.record.events.keys() & {"code_gone", "damaged_code"}:
             self._mover.forget(info.code_digest)
-        outputs = Outputs(log_tail=entry.story.last_output(LOG_TAIL_BYTES), info=info)
+        parts = {
+            name: Outputs(part.result if entry.is_settled else b"", part.last_output(LOG_TAIL_BYTES))
+            for name, part in list(entry.story.parts.items())
+        }
+        members = {name: part for name, part in parts.items() if name}
+        outputs = replace(parts.get(None, Outputs()), info=info, record=entry.story.record, members=members)
         if entry.is_settled:
-            return replace(outputs, result=entry.story.result)
+            return outputs
         return replace(
             outputs, trouble=f"the platform did not give the job's log. {entry.error or ''}".strip()
         )
@@ -157,9 +164,13 @@ class CloudBackend(Backend):
         unclosed = [
             each for name in ended if name.startswith(names.JOB) for each in self._platform.list(name)
         ]
+        # Of a group, the first workload stands for all, if it is among them.
+        by_run = {
+            names.run_name(each.name): each
+            for each in sorted((*unclosed, *live), key=lambda each: each.name, reverse=True)
+        }
         runs = [
-            StoredRun(JobRef(self._run_dir(each.name), each.id), self._info(each), timedelta(0), False)
-            for each in (*live, *unclosed)
+            StoredRun(self._job_of(each), self._info(each), timedelta(0), False) for each in by_run.values()
         ]
         uploads = [
             StoredRun(upload, RunInfo(owner, 0, ""), timedelta(0), False)
@@ -173,6 +184,21 @@ class CloudBackend(Backend):
             "path, with a gpujobs_local connection that has the same root_dir."
         )
 
+    def _create(self, submission: Submission, launch: Launch) -> Workload:
+        files = request.job_files(submission, self._platform, launch.site)
+        if "run.json" in files:
+            show_scripts(submission, files)
+        values = launch.secret_values
+        held = {
+            **launch.spec.platform_secrets,
+            **(self._platform.put_secrets(launch.name, values) if values else {}),
+        }
+        return self._platform.create(request.job_request(submission, launch, files, held))
+
+    def _stop_all(self, workloads: Iterable[Workload]) -> None:
+        for workload in workloads:
+            self._platform.stop(workload)
+
     def _prepared(self, spec: JobSpec) -> JobSpec:
         return self._platform.prepare(spec, self._roots.root_dir)
 
@@ -185,29 +211,37 @@ class CloudBackend(Backend):
     def _run_dir(self, name: str) -> str:
         return f"{self._roots.root_dir}/runs/{name}"
 
+    def _job_of(self, workload: Workload) -> JobRef:
+        name = names.run_name(workload.name)
+        return JobRef(self._run_dir(name), workload.id if workload.name == name else None)
+
     def _info(self, workload: Workload) -> RunInfo | None:
         return parse_info(base64.b64decode(self._platform.variables(workload).get(request.RUN_INFO, "")))
 
-    def _existing(self, name: str, owner: Owner) -> Workload | None:
-        """This run's workload, if it has one. Raises if another run of its task stands in the way."""
-        siblings = sorted(
+    def _existing(self, name: str, owner: Owner) -> dict[str, Workload]:
+        """This run's workloads by name. Raises if another run of its task stands in the way."""
+        listed = sorted(
             self._platform.list(names.task_prefix(name)), key=lambda each: each.name, reverse=True
         )
-        if own := next((workload for workload in siblings if workload.name == name), None):
+        own = {each.name: each for each in listed if names.run_name(each.name) == name}
+        if name in own:
             return own
         if name in self._library.cancellations:
             raise _cancelled(name)
-        for workload in siblings:
+        for workload in (each for each in listed if each.name not in own):
             is_in_the_way = workload.name > name or workload.phase.is_live
             if is_in_the_way and (info := self._info(workload)) and info.owner == owner:
                 if workload.name > name:
                     raise _cancelled(name)
-                raise PredecessorOpen(JobRef(self._run_dir(workload.name), workload.id))
-        return None
+                raise PredecessorOpen(self._job_of(workload))
+        return own
 
     def _delete_secrets(self, name: str) -> None:
         try:
-            self._platform.delete_secrets(name)
+            holders = self._platform.runs_with_secrets() if names.is_group(name) else [name]
+            for holder in holders:
+                if names.run_name(holder) == name:
+                    self._platform.delete_secrets(holder)
         except Refused as error:
             log.warning("If the platform holds secrets named %s, delete them by hand. %s", name, error)
 

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
@@ -26,9 +27,13 @@ class Entry:
     ended_at: float | None = None
     # The story's last line was read after its workload ended. An earlier one may be of a start before.
     is_settled: bool = False
+    # The last read brought a new sign of life, so the log does not lag.
+    has_fresh_news: bool = False
     # Why its pods cannot start, and when that was last asked.
     obstacle: str = ""
     asked_at: float = field(default_factory=time.monotonic)
+    # A group's other workloads, as they were last seen.
+    siblings: Sequence[Workload] | None = None
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def catch_up(self, platform: Platform, workload: Workload) -> None:
@@ -36,11 +41,12 @@ class Entry:
         with self.lock:
             if self.is_settled and not workload.phase.is_live:
                 return
-            self.read_at, self.error = time.monotonic(), None
+            self.read_at, self.error, seen_before = time.monotonic(), None, self.story.last_seen_at
             try:
                 self._read(platform, workload)
             except GpuJobsError as error:
                 self.error = error
+            self.has_fresh_news = self.story.last_seen_at > seen_before
             is_stale = workload.phase is Phase.SUCCEEDED and not self.story.has_succeeded
             self.is_settled = self.story.is_complete and not workload.phase.is_live and not is_stale
 

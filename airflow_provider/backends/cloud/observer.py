@@ -12,9 +12,10 @@ from airflow_provider.backends.base import (
     LogChunk,
     LogRange,
 )
-from airflow_provider.backends.cloud import verdict
+from airflow_provider.backends.cloud import names, verdict
 from airflow_provider.backends.cloud.library import Entry, Library
 from airflow_provider.backends.cloud.platform import Phase, Platform, Workload
+from airflow_provider.backends.cloud.siblings import Siblings
 from airflow_provider.backends.cloud.story import Story
 from airflow_provider.job.errors import Outage
 from airflow_provider.job.identity import JobRef
@@ -42,14 +43,15 @@ class Observer:
 
     def read_logs(self, ranges: Sequence[LogRange]) -> Sequence[LogChunk | None]:
         workloads = {each: workload for each in ranges if (workload := self.workload(each.job))}
-        chunks = {}
+        chunks, began = {}, time.monotonic()
         for each in sorted(workloads, key=lambda each: self._library.entry(workloads[each]).read_at):
-            chunks[each] = self._chunk(each, workloads[each], is_urgent=len(ranges) == 1)
+            chunks[each] = self._chunk(each, workloads[each], began, is_urgent=len(ranges) == 1)
         return [chunks.get(each) for each in ranges]
 
     def workloads(self, job: JobRef) -> Sequence[Workload]:
-        """All that were made for the run, duplicates too."""
-        return self._workloads(job, self._list([job] if job.run_dir else []))
+        """All that were made for the run, duplicates too. A group's first comes first."""
+        listed = self._list([job] if job.run_dir else [])
+        return [*self._workloads(job, listed), *_siblings_among(job, listed)]
 
     def workload(self, job: JobRef, *, fresh: bool = False) -> Workload | None:
         """The one that counts. Unless it must be `fresh`, as it was last seen."""
@@ -60,7 +62,8 @@ class Observer:
     def read_ending(self, workload: Workload) -> Entry:
         """A story that still holds its last lines. A stopped workload's log cannot always be read again."""
         entry = self._library.entry(workload)
-        has_tail = not entry.story.has_dropped(max(0, entry.story.size - LOG_TAIL_BYTES))
+        parts = list(entry.story.parts.values())
+        has_tail = not any(part.has_dropped(max(0, part.size - LOG_TAIL_BYTES)) for part in parts)
         if not has_tail and workload.phase is not Phase.STOPPED:
             entry = Entry(Story(workload.name))
         entry.catch_up(self._platform, workload)
@@ -69,17 +72,17 @@ class Observer:
     def _list(self, jobs: Sequence[JobRef]) -> Mapping[str, Sequence[Workload]]:
         listed: defaultdict[str, list[Workload]] = defaultdict(list)
         if jobs:
-            prefix = os.path.commonprefix([job.name for job in jobs])  # noqa: RUF071 - these are not paths
+            prefix = os.path.commonprefix([names.stem(job.name) for job in jobs])  # noqa: RUF071 - no paths
             for workload in self._platform.list(prefix, history=len(jobs) == 1):
-                listed[workload.name].append(workload)
+                listed[names.run_name(workload.name)].append(workload)
         # One more call for each job that has just ended, whose log must be read anyway.
         for job in jobs:
             if len(jobs) > 1 and job.job_id not in [workload.id for workload in listed[job.name]]:
-                listed[job.name] = list(self._platform.list(job.name))
+                listed[job.name] = list(self._platform.list(names.stem(job.name)))
         return listed
 
     def _workloads(self, job: JobRef, listed: Mapping[str, Sequence[Workload]]) -> Sequence[Workload]:
-        found = list(listed.get(job.name, ()))
+        found = [workload for workload in listed.get(job.name, ()) if workload.name == job.name]
         if job.job_id and job.job_id not in (workload.id for workload in found):
             found += filter(None, [self._platform.get(job.job_id)])
         return found
@@ -105,7 +108,8 @@ class Observer:
     def _status(self, job: JobRef, listed: Mapping[str, Sequence[Workload]]) -> JobStatus | None:
         cancellation = self._library.cancellations.get(job.name)
         workloads = self._workloads(job, listed)
-        if not workloads and job.job_id and cancellation:
+        siblings = Siblings(self._platform, self._library, self._siblings(job, listed))
+        if not workloads and job.job_id and (cancellation or siblings.workloads):
             workloads = [Workload(job.job_id, job.name, Phase.STOPPED)]
         if not workloads:
             return replace(Record().outcome(), job_id=job.job_id) if job.job_id else None
@@ -120,7 +124,20 @@ class Observer:
             status = verdict.final_status(
                 workload, entry.story, cancellation, lambda: self._platform.explain(workload)
             )
-        return replace(status, cancellation=cancellation)
+        return siblings.correct(replace(status, cancellation=cancellation), workload)
+
+    def _siblings(self, job: JobRef, listed: Mapping[str, Sequence[Workload]]) -> Sequence[Workload]:
+        """A broad list leaves out those that have ended, so each that drops out of it costs one call."""
+        found = {each.id: each for each in _siblings_among(job, listed)}
+        if not (names.is_group(job.name) and job.job_id):
+            return list(found.values())
+        entry = self._library.entry(Workload(job.job_id, job.name, Phase.WAITING))
+        known = entry.siblings
+        if known is None or any(each.phase.is_live and each.id not in found for each in known):
+            entry.siblings = _siblings_among(job, self._list([job]))
+        else:
+            entry.siblings = list(({each.id: each for each in known} | found).values())
+        return entry.siblings
 
     def _with_obstacle(self, status: JobStatus, workload: Workload, entry: Entry) -> JobStatus:
         """A pod that cannot get its image or a secret holds its GPUs, and never reaches its time limit."""
@@ -141,17 +158,25 @@ class Observer:
         is_settled = entry.is_settled or workload.phase is Phase.STOPPED
         return not is_settled and time.monotonic() - entry.ended_at < patience
 
-    def _chunk(self, wanted: LogRange, workload: Workload, is_urgent: bool) -> LogChunk | None:
+    def _chunk(self, wanted: LogRange, workload: Workload, began: float, is_urgent: bool) -> LogChunk | None:
         entry = self._library.entry(workload)
-        if entry.story.has_dropped(wanted.offset):
+        # A group's members share one log, which a round reads once.
+        is_read = entry.read_at >= began
+        if entry.story.part(wanted.member).has_dropped(wanted.offset):
             entry.start_over()
-        seen_before = entry.story.last_seen_at
-        if not (entry.is_settled or entry.story.size > wanted.offset + wanted.limit > wanted.offset):
+            is_read = False
+        is_ahead = entry.story.part(wanted.member).size > wanted.offset + wanted.limit > wanted.offset
+        if not (entry.is_settled or is_ahead or is_read):
             if not (self._library.may_read() or is_urgent):
                 return None
             entry.catch_up(self._platform, workload)
+        part = entry.story.part(wanted.member)
         # A pod that replaced another may not have told all again yet.
-        if entry.error or entry.story.size < wanted.offset:
+        if entry.error or part.size < wanted.offset:
             return None
-        chunk = entry.story.chunk(wanted.offset if wanted.limit else entry.story.size, wanted.limit)
-        return replace(chunk, is_current=entry.story.last_seen_at > seen_before)
+        chunk = part.chunk(wanted.offset if wanted.limit else part.size, wanted.limit)
+        return replace(chunk, is_current=entry.read_at >= began and entry.has_fresh_news)
+
+
+def _siblings_among(job: JobRef, listed: Mapping[str, Sequence[Workload]]) -> list[Workload]:
+    return [workload for workload in listed.get(job.name, ()) if workload.name != job.name]

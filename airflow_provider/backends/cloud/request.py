@@ -4,22 +4,32 @@ import json
 import math
 import secrets
 from collections.abc import Mapping
+from datetime import timedelta
 
 from airflow_provider.backends.base import Submission
-from airflow_provider.backends.cloud import payload
+from airflow_provider.backends.cloud import names, payload
+from airflow_provider.backends.cloud.launches import Launch
 from airflow_provider.backends.cloud.platform import Platform, WorkloadRequest
 from airflow_provider.backends.cloud.story import marker
 from airflow_provider.backends.runner.files import archive, run_files
-from airflow_provider.backends.runner.render import job_script, render, supervisor_values
+from airflow_provider.backends.runner.render import (
+    GpuSlice,
+    job_script,
+    render,
+    supervised_member_script,
+    supervisor_values,
+)
 from airflow_provider.backends.store.scripts import CHECKOUT_CODE
 from airflow_provider.job.cloud import PlatformSecret
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.result import MAX_RESULT_BYTES
+from airflow_provider.job.sites import Site, sites_of
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.stored import to_json
 from airflow_provider.job.values import MEGABYTE
 
+DEFAULT_START_TIMEOUT = timedelta(minutes=30)
 RUN_INFO = "GPUJOBS_RUN"
 MAX_FILES_BYTES = 384 * 1024
 # Kubernetes starts a container's log anew at 10 MB, and the older part can then not be read.
@@ -29,7 +39,11 @@ _SECRET = "GPUJOBS_SECRET_"
 
 
 def check_size(spec: JobSpec) -> None:
-    texts = [*spec.configs.values(), *spec.env.values(), *spec.command, spec.setup, spec.host_setup]
+    texts = [
+        text
+        for part in spec.parts
+        for text in (*part.configs.values(), *part.env.values(), *part.command, part.setup, part.host_setup)
+    ]
     if len(archive({"all": "".join(texts)})) > MAX_FILES_BYTES:
         raise InvalidJob(
             f"configs, env and command together are above {MAX_FILES_BYTES // 1024} KB when compressed, "
@@ -37,33 +51,49 @@ def check_size(spec: JobSpec) -> None:
         )
 
 
-def job_files(submission: Submission, platform: Platform) -> dict[str, str]:
+def job_files(submission: Submission, platform: Platform, site: Site | None = None) -> dict[str, str]:
+    """What one workload starts with. The first of a group puts the members' files on the volume."""
     spec = submission.spec
     stall = spec.stall_timeout.total_seconds() / 3 if spec.stall_timeout else math.inf
     script = job_script(
-        "cloud/job.sh.j2",
+        "cloud/group.sh.j2" if site else "cloud/job.sh.j2",
         submission,
         **supervisor_values(spec),
-        shares_gpus=False,
-        marker=marker(JobRef(submission.run_dir).name),
+        gpu_slice=None,
+        gpus=spec.gpus,
+        site=site,
+        start_seconds=math.ceil((spec.start_timeout or DEFAULT_START_TIMEOUT).total_seconds()),
+        marker=marker(names.site_name(JobRef(submission.run_dir).name, site.index if site else 0)),
         node_rank=platform.node_rank,
         head_names=platform.head_names,
         checkout_code=CHECKOUT_CODE,
         secret_prefix=_SECRET,
         flush_seconds=max(1, int(min(stall, _LONGEST_UNFINISHED_LINE_SECONDS))),
-        max_narrated=MAX_NARRATED_BYTES,
+        max_narrated=MAX_NARRATED_BYTES // len(spec.parts),
         max_result=MAX_RESULT_BYTES,
     )
-    return run_files(submission, script)
+    if site and site.index:
+        return {"job.sh": script}
+    return run_files(submission, script, _member_scripts(submission))
+
+
+def _member_scripts(submission: Submission) -> dict[str, str]:
+    scripts = {}
+    for site in sites_of(submission.spec):
+        shared_gpus = site.request.gpus_per_node if site.guests else None
+        for member in site.members:
+            gpu_slice = GpuSlice(shared_gpus, site.first_gpu(member), 0) if shared_gpus else None
+            scripts[member.name] = supervised_member_script(submission, member, gpu_slice)
+    return scripts
 
 
 def job_request(
-    submission: Submission, files: Mapping[str, str], held: Mapping[str, PlatformSecret]
+    submission: Submission, launch: Launch, files: Mapping[str, str], held: Mapping[str, PlatformSecret]
 ) -> WorkloadRequest:
     start = render("cloud/start.sh.j2", read_data=payload.READ_DATA, data=payload.DATA, script=payload.SCRIPT)
     return WorkloadRequest(
-        name=JobRef(submission.run_dir).name,
-        image=str(submission.spec.image),
+        name=launch.name,
+        image=str(launch.spec.image),
         command=payload.BASH_COMMAND,
         env={
             **payload.variables(start, archive(files)),
@@ -71,7 +101,7 @@ def job_request(
             # Tells a restart of this workload from a duplicate of it.
             "GPUJOBS_CREATION": secrets.token_hex(8),
         },
-        spec=submission.spec,
+        spec=launch.spec,
         # Under their own names, they would reach host_setup, whose output is not masked.
         secrets={f"{_SECRET}{name}": secret for name, secret in held.items()},
     )

@@ -14,16 +14,9 @@ def marker(run_name: str) -> str:
 
 
 @dataclass
-class Story:
-    """Holds the output only from the last offset that was asked for."""
+class Part:
+    """What the job, or one member of it, has told. Holds the output from the last offset asked for."""
 
-    run_name: str
-    cursor: object | None = None
-    has_begun: bool = False
-    is_duplicate: bool = False
-    is_complete: bool = False
-    last_seen_at: int = 0
-    record: Record = field(default_factory=Record)
     result: bytes = b""
     tail: bytes = b""
     _start: int = 0
@@ -32,10 +25,6 @@ class Story:
     @property
     def weight(self) -> int:
         return len(self._output) + len(self.result) + len(self.tail)
-
-    @property
-    def has_succeeded(self) -> bool:
-        return self.record.outcome().state is State.SUCCEEDED
 
     @property
     def size(self) -> int:
@@ -53,31 +42,64 @@ class Story:
     def last_output(self, limit: int) -> bytes:
         return self.tail or bytes(self._output[-limit:])
 
+    def add_line(self, line: bytes) -> None:
+        self._output += line + b"\n"
+
+
+@dataclass
+class Story:
+    run_name: str
+    cursor: object | None = None
+    has_begun: bool = False
+    is_duplicate: bool = False
+    is_complete: bool = False
+    # A group's other workload gave up waiting for the first.
+    was_alone: bool = False
+    last_seen_at: int = 0
+    record: Record = field(default_factory=Record)
+    # By member. The job's own has no name.
+    parts: dict[str | None, Part] = field(default_factory=dict)
+
+    @property
+    def weight(self) -> int:
+        return sum(part.weight for part in list(self.parts.values()))
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self.record.outcome().state is State.SUCCEEDED
+
+    def part(self, member: str | None = None) -> Part:
+        return self.parts.setdefault(member, Part())
+
     def take(self, text: bytes) -> None:
         mark = marker(self.run_name).encode()
         for line in text.split(b"\n")[:-1]:
             if line.startswith(mark):
-                kind, _, value = line.removeprefix(mark).strip().partition(b" ")
-                self._take_marked(kind.decode(errors="replace"), value)
+                label, _, value = line.removeprefix(mark).partition(b" ")
+                kind, _, member = label.strip().decode(errors="replace").partition("@")
+                self._take_marked(kind, self.part(member or None), value if kind == "out" else value.strip())
             else:
-                self._output += line + b"\n"
+                self.part().add_line(line)
 
-    def _take_marked(self, kind: str, value: bytes) -> None:
+    def _take_marked(self, kind: str, part: Part, value: bytes) -> None:
         match kind:
             case "begin":
                 # A pod that replaces another tells all again, so offsets stay true.
-                self._start, self._output, self.result, self.tail = 0, bytearray(), b"", b""
-                self.has_begun, self.is_complete = True, False
+                self.parts, self.has_begun, self.is_complete = {}, True, False
             case "duplicate":
                 self.is_duplicate = self.is_complete = True
+            case "alone":
+                self.was_alone = True
             case "alive" if value.isdigit() and len(value) < 20:
                 self.last_seen_at = int(value)
             case "record":
                 self.record = parse_record("", "", _decode(value).decode(errors="replace"))
+            case "out":
+                part.add_line(value)
             case "result":
-                self.result += _decode(value)
+                part.result += _decode(value)
             case "tail":
-                self.tail += _decode(value)
+                part.tail += _decode(value)
             case "final":
                 self.is_complete = True
 

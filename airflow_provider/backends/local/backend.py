@@ -9,7 +9,12 @@ from pathlib import Path
 from airflow_provider.backends.base import Submission
 from airflow_provider.backends.rundir import reading
 from airflow_provider.backends.rundir.backend import RunDirBackend
-from airflow_provider.backends.runner.render import job_script, supervisor_values
+from airflow_provider.backends.runner.render import (
+    GpuSlice,
+    job_script,
+    supervised_member_script,
+    supervisor_values,
+)
 from airflow_provider.backends.shell.process import ProcessShell
 from airflow_provider.job.errors import GpuJobsError, InvalidJob
 from airflow_provider.job.identity import JobRef
@@ -40,7 +45,7 @@ class LocalBackend(RunDirBackend):
 
     def check(self, spec: JobSpec) -> None:
         super().check(spec)
-        if (spec.nodes or 1) * (spec.tasks_per_node or 1) > MAX_TASKS:
+        if sum((part.nodes or 1) * (part.tasks_per_node or 1) for part in spec.parts) > MAX_TASKS:
             raise InvalidJob(f"nodes times tasks_per_node is above {MAX_TASKS}, the limit on one machine.")
 
     def check_job(self, job: JobRef) -> None:
@@ -50,8 +55,19 @@ class LocalBackend(RunDirBackend):
             )
 
     def job_script(self, submission: Submission) -> str:
-        values = supervisor_values(submission.spec)
-        return job_script("local/job.sh.j2", submission, shares_gpus=True, **values)
+        spec = submission.spec
+        gpus, step = spec.gpus, spec.gpus_per_node or 0
+        template = "local/group.sh.j2" if spec.members else "local/job.sh.j2"
+        gpu_slice = GpuSlice(gpus, 0, step) if step else None
+        return job_script(template, submission, gpus=gpus, gpu_slice=gpu_slice, **supervisor_values(spec))
+
+    def member_scripts(self, submission: Submission) -> Mapping[str, str]:
+        scripts, first, total = {}, 0, submission.spec.gpus
+        for member in submission.spec.members:
+            gpu_slice = GpuSlice(total, first, member.spec.gpus_per_node or 0) if total else None
+            scripts[member.name] = supervised_member_script(submission, member, gpu_slice)
+            first += member.spec.gpus
+        return scripts
 
     def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
         runs = reading.path_list(str(job.run_dir) for job in jobs)

@@ -1,6 +1,5 @@
 """Everything about a run that needs no scheduler."""
 
-import base64
 import posixpath
 import shlex
 from abc import abstractmethod
@@ -8,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from enum import IntEnum
 
 from airflow_provider.backends.base import (
-    LOG_TAIL_BYTES,
     Backend,
     Inventory,
     LogChunk,
@@ -20,8 +18,8 @@ from airflow_provider.backends.base import (
     Upload,
 )
 from airflow_provider.backends.rundir import inventory, reading
-from airflow_provider.backends.runner.files import archive, parse_info, run_files, show_scripts
-from airflow_provider.backends.runner.render import render, secrets_script
+from airflow_provider.backends.runner.files import archive, run_files, secret_files, show_scripts
+from airflow_provider.backends.runner.render import render
 from airflow_provider.backends.shell.base import Reply, Shell, shell_path
 from airflow_provider.backends.store.code_store import CodeStore
 from airflow_provider.backends.store.scripts import CHECKOUT_CODE
@@ -29,7 +27,6 @@ from airflow_provider.job.errors import CodeGone, GpuJobsError, InvalidJob, Outa
 from airflow_provider.job.identity import JobRef, Owner
 from airflow_provider.job.layout import Roots, RunLayout
 from airflow_provider.job.record import cancellation_line
-from airflow_provider.job.result import MAX_RESULT_BYTES
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import Cancellation
 from airflow_provider.packaging.snapshot import Snapshot
@@ -55,6 +52,9 @@ class RunDirBackend(Backend):
     def job_script(self, submission: Submission) -> str: ...
 
     @abstractmethod
+    def member_scripts(self, submission: Submission) -> Mapping[str, str]: ...
+
+    @abstractmethod
     def _start_job(self, submission: Submission) -> str:
         """Shell text that defines `start_job`, which runs in the run directory and prints the job's id."""
 
@@ -67,7 +67,7 @@ class RunDirBackend(Backend):
 
     def check(self, spec: JobSpec) -> None:
         for name in ("image", "mounts"):
-            if getattr(spec, name):
+            if any(getattr(part, name) for part in spec.parts):
                 raise InvalidJob(
                     f"{name} works only on the clouds, and this job would run without it. Drop it."
                 )
@@ -79,7 +79,7 @@ class RunDirBackend(Backend):
     ) -> None:
         self._store.ship(snapshot)
 
-    def new_run_dir(self, owner: Owner) -> str:
+    def new_run_dir(self, owner: Owner, *, is_group: bool = False) -> str:
         return self.run_dir(owner.new_run_name())
 
     def run_dir(self, name: str) -> str:
@@ -90,10 +90,9 @@ class RunDirBackend(Backend):
         return self._absolute(chosen or owner.checkpoint_path, start=root)
 
     def submit(self, submission: Submission) -> str:
-        files = run_files(submission, self.job_script(submission))
+        files = run_files(submission, self.job_script(submission), self.member_scripts(submission))
         show_scripts(submission, files)
-        if submission.spec.secrets:
-            files["secrets.sh"] = secrets_script(submission.secret_values)
+        files |= secret_files(submission)
         reply = self._shell.run(self._submit_script(submission), [archive(files)], timeout=_SUBMIT_TIMEOUT)
         said = dict(line.partition(" ")[::2] for line in reply.stdout.decode(errors="replace").splitlines())
         if reply.exit_code == 0:
@@ -101,7 +100,8 @@ class RunDirBackend(Backend):
         raise self._submit_error(JobRef(submission.run_dir, said.get("job")), reply, said)
 
     def read_logs(self, ranges: Sequence[LogRange]) -> Sequence[LogChunk]:
-        requests = (f"{each.offset} {each.limit}\n{each.job.run_dir}/job.log" for each in ranges)
+        logs = (RunLayout(str(each.job.run_dir)).of_member(each.member).log_file for each in ranges)
+        requests = (f"{each.offset} {each.limit}\n{log}" for each, log in zip(ranges, logs, strict=True))
         answer = self._shell.check(reading.READ_LOGS, reading.path_list(requests), doing="read the logs")
         return reading.parse_chunks(answer, [each.offset for each in ranges])
 
@@ -120,17 +120,8 @@ class RunDirBackend(Backend):
     def close_run(self, job: JobRef) -> Outputs:
         if not job.run_dir:
             return Outputs()
-        script = f"""
-            cd {shlex.quote(job.run_dir)} 2>/dev/null || {{ printf '\\n\\n\\n'; exit 0; }}
-            rm -f secrets.sh
-            touch state/closed
-            [[ -f result.json ]] && head -c {MAX_RESULT_BYTES + 1} result.json | base64 -w0; echo
-            tail -c {LOG_TAIL_BYTES} job.log | base64 -w0; echo
-            base64 -w0 run.json; echo
-        """
-        answer = self._shell.check(script, doing="read the job's result")
-        result, log_tail, info = map(base64.b64decode, answer.splitlines())
-        return Outputs(result, log_tail, parse_info(info))
+        script = f"run={shlex.quote(job.run_dir)}{reading.CLOSE_RUN}"
+        return reading.parse_outputs(self._shell.check(script, doing="read the job's result"))
 
     def inventory(self) -> Inventory:
         return inventory.take_inventory(self._shell, self._absolute(self._roots.root_dir))

@@ -2,9 +2,12 @@
 
 import base64
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from airflow_provider.backends.base import LogChunk
+from airflow_provider.backends.base import LOG_TAIL_BYTES, LogChunk, Outputs
+from airflow_provider.backends.runner.files import parse_info
 from airflow_provider.job.record import Record, parse_record
+from airflow_provider.job.result import MAX_RESULT_BYTES
 
 # Only builtins run for each job. Paths come on standard input, each ended by NUL.
 READ_RECORDS = r"""
@@ -38,6 +41,24 @@ for i in "${!logs[@]}"; do
 done
 """
 
+# Prints a line about the run, then one with the result and the last output of the job and of each member.
+CLOSE_RUN = rf"""
+cd "$run" 2>/dev/null || exit 0
+shopt -s nullglob
+rm -f secrets.sh members/*/secrets.sh
+touch state/closed
+field() {{ base64 -w0; printf ' '; }}
+field <run.json || printf ' '
+if [[ -d members ]]; then field <state/record; fi
+echo
+for part in . members/*; do
+    printf '%s ' "${{part##*/}}"
+    {{ [[ -f $part/result.json ]] && head -c {MAX_RESULT_BYTES + 1} "$part/result.json"; }} | field
+    tail -c {LOG_TAIL_BYTES} "$part/job.log" | field
+    echo
+done
+"""
+
 
 def path_list(paths: Iterable[str]) -> list[bytes]:
     return ["".join(f"{path}\0" for path in paths).encode(errors="surrogateescape")]
@@ -46,6 +67,23 @@ def path_list(paths: Iterable[str]) -> list[bytes]:
 def parse_records(answer: bytes) -> list[Record]:
     texts = answer.decode(errors="replace").split("\0")
     return [parse_record(*texts[start : start + 3]) for start in range(0, len(texts) - 1, 3)]
+
+
+def parse_outputs(answer: bytes) -> Outputs:
+    if not answer:
+        return Outputs()
+    about, *lines = (line.split(b" ") for line in answer.splitlines())
+    parts = {
+        name.decode(): Outputs(base64.b64decode(result), base64.b64decode(tail))
+        for name, result, tail, _ in lines
+    }
+    info, record = map(base64.b64decode, about[:2])
+    return replace(
+        parts.pop("."),
+        info=parse_info(info),
+        record=parse_record("", "", record.decode(errors="replace")),
+        members=parts,
+    )
 
 
 def parse_chunks(answer: bytes, offsets: Sequence[int]) -> list[LogChunk]:

@@ -5,36 +5,59 @@ import json
 import logging
 import tarfile
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 
 from pydantic import ValidationError
 
 from airflow_provider.backends.base import Submission
-from airflow_provider.backends.runner.render import command_script, task_script
+from airflow_provider.backends.runner.render import command_script, secrets_script, task_script
 from airflow_provider.job.layout import RunInfo
+from airflow_provider.job.sites import sites_of
+from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.stored import from_json, to_json
 
 log = logging.getLogger(__name__)
 
-_PRIVATE = ("secrets.sh",)
+_SECRETS = "secrets.sh"
 
 
-def run_files(submission: Submission, job_script: str) -> dict[str, str]:
+def run_files(submission: Submission, job_script: str, member_scripts: Mapping[str, str]) -> dict[str, str]:
     spec = submission.spec
-    return {
+    files = {
         "run.json": json.dumps(to_json(submission.info)) + "\n",
         "job.sh": job_script,
-        "task.sh": task_script(spec),
-        "command.sh": command_script(spec),
         # Made now, so that no machine remembers them as missing.
         "job.log": "",
         "state/record": "",
-        **{f"configs/{name}": text for name, text in spec.configs.items()},
+        **({} if spec.members else _task_files(spec, task_script(spec))),
     }
+    for site in sites_of(spec):
+        for member in site.members:
+            own = _task_files(member.spec, task_script(member.spec, member, site.guests))
+            own |= {"launch.sh": member_scripts[member.name], "job.log": ""}
+            files |= {f"members/{member.name}/{name}": text for name, text in own.items()}
+    return files
+
+
+def secret_files(submission: Submission) -> dict[str, str]:
+    spec = submission.spec
+    files = {_SECRETS: secrets_script(submission.secret_values)} if spec.secrets else {}
+    return files | {
+        f"members/{member.name}/{_SECRETS}": secrets_script(submission.secrets_of(member.name))
+        for member in spec.members
+        if member.spec.secrets
+    }
+
+
+def _task_files(spec: JobSpec, task: str) -> dict[str, str]:
+    configs = {f"configs/{name}": text for name, text in spec.configs.items()}
+    return {"task.sh": task, "command.sh": command_script(spec), **configs}
 
 
 def show_scripts(submission: Submission, files: Mapping[str, str]) -> None:
     log.info("::group::The job's scripts, in %s", submission.run_dir)
-    for name in ("command.sh", "job.sh"):
+    commands = [f"members/{member.name}/command.sh" for member in submission.spec.members]
+    for name in (*(commands or ["command.sh"]), "job.sh"):
         log.info("%s:\n%s", name, files[name].encode(errors="replace").decode())
     log.info("::endgroup::")
 
@@ -46,7 +69,7 @@ def archive(files: Mapping[str, str]) -> bytes:
             data = text.encode(errors="surrogateescape")
             member = tarfile.TarInfo(name)
             member.size = len(data)
-            member.mode = 0o600 if name in _PRIVATE else 0o644
+            member.mode = 0o600 if PurePosixPath(name).name == _SECRETS else 0o644
             tar.addfile(member, io.BytesIO(data))
     return buffer.getvalue()
 

@@ -2,7 +2,8 @@
 
 import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 
 import jinja2
@@ -10,10 +11,21 @@ import jinja2
 from airflow_provider.backends.base import Submission
 from airflow_provider.backends.store.scripts import VERIFY_CODE
 from airflow_provider.job.layout import RunLayout
+from airflow_provider.job.member import Member
+from airflow_provider.job.sites import sites_of
 from airflow_provider.job.spec import JobSpec
-from airflow_provider.job.variables import shell_word
+from airflow_provider.job.variables import member_variable, shell_word
 
 KILL_WAIT_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class GpuSlice:
+    """Which of a machine's `total` GPUs a node gets: from `first`, and `step` further for each next node."""
+
+    total: int
+    first: int
+    step: int
 
 
 @cache
@@ -44,14 +56,35 @@ def job_script(template: str, submission: Submission, **values: object) -> str:
         spec=submission.spec,
         info=submission.info,
         layout=layout,
+        variables={**layout.variables, "JOB_CHECKPOINT_DIR": submission.info.checkpoint_dir},
+        sites=sites_of(submission.spec),
         task_dir=layout.task_dir(submission.info.owner),
         verify_code=VERIFY_CODE,
         **values,
     )
 
 
-def task_script(spec: JobSpec) -> str:
-    return render("runner/task.sh.j2", spec=spec)
+def member_script(template: str, submission: Submission, member: Member, **values: object) -> str:
+    """The script that starts a member's tasks. `template` is runner/member.sh.j2, or extends it."""
+    group = RunLayout(submission.run_dir)
+    variables = {
+        **group.of_member(member.name).variables,
+        "JOB_CODE_DIR": f"{group.variables['JOB_CODE_DIR']}/{member.code_dir}".rstrip("/"),
+        "JOB_CHECKPOINT_DIR": f"{submission.info.checkpoint_dir}/{member.name}",
+    }
+    return render(template, spec=member.spec, member=member, variables=variables, **values)
+
+
+def supervised_member_script(submission: Submission, member: Member, gpu_slice: GpuSlice | None) -> str:
+    # The group keeps the time limit.
+    values = supervisor_values(member.spec) | {"seconds": None, "gpu_slice": gpu_slice}
+    return member_script("runner/member.sh.j2", submission, member, **values)
+
+
+def task_script(spec: JobSpec, member: Member | None = None, neighbours: Sequence[Member] = ()) -> str:
+    """`neighbours` are the members that have a copy on each of the task's nodes."""
+    variables = [member_variable("HOST", each.name).removeprefix("JOB_HOST_") for each in neighbours]
+    return render("runner/task.sh.j2", spec=spec, member=member, neighbours=variables)
 
 
 def command_script(spec: JobSpec) -> str:

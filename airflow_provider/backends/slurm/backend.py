@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from airflow_provider.backends.base import Submission
 from airflow_provider.backends.rundir import reading
 from airflow_provider.backends.rundir.backend import RunDirBackend
-from airflow_provider.backends.runner.render import job_script
+from airflow_provider.backends.runner.render import KILL_WAIT_SECONDS, job_script, member_script
 from airflow_provider.backends.shell.base import Shell
 from airflow_provider.backends.slurm import request, verdict
 from airflow_provider.backends.slurm.commands import NOT_INSTALLED, Commands
@@ -20,6 +20,7 @@ from airflow_provider.job.flags import Flags, flag_words
 from airflow_provider.job.identity import TOKEN_LENGTH, JobRef
 from airflow_provider.job.layout import Roots
 from airflow_provider.job.record import Record
+from airflow_provider.job.sites import sites_of
 from airflow_provider.job.status import JobStatus
 
 
@@ -45,7 +46,7 @@ class _Sighting:
 
     @property
     def live_ids(self) -> set[str]:
-        return {row.job_id for row in self.rows if not verdict.is_final(row)}
+        return {row.whole_id for row in self.rows if not verdict.is_final(row)}
 
 
 class SlurmBackend(RunDirBackend):
@@ -66,12 +67,28 @@ class SlurmBackend(RunDirBackend):
             raise InvalidJob(f"job must be a Slurm job id, such as 123 or 123_4, not {job.job_id!r}.")
 
     def job_script(self, submission: Submission) -> str:
+        components = [request.directives(flags) for flags in self._sbatch_flags(submission)]
         return job_script(
-            "slurm/job.sh.j2",
+            "slurm/group.sh.j2" if submission.spec.members else "slurm/job.sh.j2",
             submission,
-            directives=request.directives(self._sbatch_flags(submission)),
+            directives=[line for lines in components for line in ("hetjob", *lines)][1:],
             srun=flag_words(request.srun_flags(submission.spec)),
+            megabytes=request.megabytes,
+            kill_wait=KILL_WAIT_SECONDS,
         )
+
+    def member_scripts(self, submission: Submission) -> Mapping[str, str]:
+        sites = sites_of(submission.spec)
+        return {
+            member.name: member_script(
+                "slurm/member.sh.j2",
+                submission,
+                member,
+                srun=flag_words(request.step_flags(member, site, is_heterogeneous=len(sites) > 1)),
+            )
+            for site in sites
+            for member in site.members
+        }
 
     def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
         sightings = self._look(jobs)
@@ -88,13 +105,16 @@ class SlurmBackend(RunDirBackend):
             self._call(self._commands.cancel(sighting.live_ids if job.run_dir else [str(job.job_id)]))
 
     def _start_job(self, submission: Submission) -> str:
-        return self._commands.start_job(request.overruling_variables(self._sbatch_flags(submission)))
+        flags = {name: value for each in self._sbatch_flags(submission) for name, value in each.items()}
+        return self._commands.start_job(request.overruling_variables(flags))
 
     def _start_error(self, message: str) -> GpuJobsError:
         return submit_error(message)
 
-    def _sbatch_flags(self, submission: Submission) -> Flags:
-        return request.sbatch_flags(submission.spec, self._settings, submission.run_dir)
+    def _sbatch_flags(self, submission: Submission) -> list[Flags]:
+        """For each component."""
+        specs = [site.request for site in sites_of(submission.spec)] or [submission.spec]
+        return [request.sbatch_flags(spec, self._settings, submission.run_dir) for spec in specs]
 
     def _call(self, script: str, payload: Sequence[bytes] = ()) -> bytes:
         reply = self._shell.run(script, payload)

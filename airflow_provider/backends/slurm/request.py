@@ -7,6 +7,8 @@ from pathlib import PurePosixPath
 
 from airflow_provider.backends.slurm.settings import SlurmSettings
 from airflow_provider.job.flags import Flags, flag_words
+from airflow_provider.job.member import Member
+from airflow_provider.job.sites import Site
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.values import MEGABYTE
 
@@ -44,7 +46,7 @@ def sbatch_flags(spec: JobSpec, settings: SlurmSettings, run_dir: str) -> Flags:
         "ntasks-per-node": spec.tasks_per_node or (None if counts_tasks else 1),
         "gpus-per-node": spec.gpus_per_node or None,
         "cpus-per-task": spec.cpus_per_task,
-        "mem": None if spec.memory is None else f"{math.ceil(spec.memory / MEGABYTE)}M",
+        "mem": None if spec.memory is None else f"{megabytes(spec.memory)}M",
         "time": spec.time_limit and _minutes(spec.time_limit),
     }
     flags: dict[str, str | bool] = {name: str(value) for name, value in ours.items() if value is not None}
@@ -73,6 +75,31 @@ def srun_flags(spec: JobSpec) -> Flags:
         **({"unbuffered": True} if spec.stall_timeout else {}),
         **spec.srun,
     }
+
+
+def step_flags(member: Member, site: Site, is_heterogeneous: bool) -> Flags:
+    """A member that shares its nodes gets its CPUs and memory when the job knows what they have."""
+    spec = member.spec
+    flags: dict[str, str | bool] = {"job-name": member.name}
+    if is_heterogeneous:
+        flags["het-group"] = str(site.index)
+    if site.guests:
+        nodes, tasks = spec.nodes or 1, spec.tasks_per_node or 1
+        flags |= {
+            "exact": True,
+            "nodes": str(nodes),
+            "ntasks": str(nodes * tasks),
+            "ntasks-per-node": str(tasks),
+        }
+        if site.request.gpus_per_node:
+            flags |= {"gpus-per-node": str(spec.gpus_per_node)} if spec.gpus_per_node else {"gres": "none"}
+        elif member.host:
+            flags["gres"] = "none"
+    return {**flags, **srun_flags(spec)}
+
+
+def megabytes(size: int) -> int:
+    return math.ceil(size / MEGABYTE)
 
 
 def directives(flags: Flags) -> list[str]:

@@ -50,6 +50,11 @@ class Row:
         return "." in self.job_id
 
     @property
+    def whole_id(self) -> str:
+        """The same for all components of a heterogeneous job."""
+        return self.job_id.partition("+")[0]
+
+    @property
     def leader_id(self) -> str:
         """The id without its step, array element or heterogeneous component."""
         return re.split(r"[._+]", self.job_id)[0]

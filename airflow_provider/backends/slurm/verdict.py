@@ -38,7 +38,7 @@ def is_ours(row: Row, job: JobRef, record: Record) -> bool:
     """Ids are reused, so an id alone proves nothing about a job that we submitted."""
     if not job.run_dir:
         return job.job_id in (row.job_id, row.leader_id)
-    renamed = row.job_id == known_id(job, record) and row.work_dir == job.run_dir
+    renamed = row.whole_id == known_id(job, record) and row.work_dir == job.run_dir
     return renamed or row.name.endswith(job.name)
 
 
@@ -48,18 +48,25 @@ def is_final(row: Row) -> bool:
 
 def deciding_row(rows: Sequence[Row], record: Record) -> Row | None:
     """Of duplicates, only the one that claimed the run counts. Of many parts, the worst does."""
-    rows = [row for row in rows if record.owner_id in (None, row.job_id)]
-    return min(rows, key=lambda row: (is_final(row), row.state == "COMPLETED"), default=None)
+    rows = [row for row in rows if record.owner_id in (None, row.whole_id)]
+    return min(rows, key=_mildness, default=None)
+
+
+def _mildness(row: Row) -> tuple[bool, ...]:
+    # When one component fails or is preempted, Slurm cancels the others.
+    is_stuck = bool(_NEVER_CLEARS.fullmatch(row.reason))
+    return is_final(row), row.state == "COMPLETED", row.state == "CANCELLED", not is_stuck
 
 
 def job_status(
     job: JobRef, record: Record, queued: Sequence[Row], accounted: Sequence[Row]
 ) -> JobStatus | None:
     """`accounted` holds the job's rows and those of its steps, oldest first."""
-    runs = [row for row in accounted if not row.is_step and record.owner_id in (None, row.job_id)]
+    runs = [row for row in accounted if not row.is_step and record.owner_id in (None, row.whole_id)]
     last_run = deciding_row(list({row.job_id: row for row in runs}.values()), record)
     # Accounting that lags may hold only the run before a requeue, which looks just as final.
-    account = last_run if last_run and is_final(last_run) and len(runs) >= len(record.attempts) else None
+    is_current = last_run and sum(row.job_id == last_run.job_id for row in runs) >= len(record.attempts)
+    account = last_run if last_run and is_final(last_run) and is_current else None
     row = deciding_row(queued, record) or account
     if row is None:
         if not (known_id(job, record) or record.cancellation or runs):
@@ -68,8 +75,8 @@ def job_status(
     status = _final(row, record, accounted, account) if is_final(row) else _live(row, record)
     return replace(
         status,
-        job_id=row.job_id if job.run_dir else job.job_id,
-        nodes=row.nodes or status.nodes,
+        job_id=row.whole_id if job.run_dir else job.job_id,
+        nodes=row.nodes or status.nodes if row.job_id == row.whole_id else status.nodes or row.nodes,
         gpu_hours=_gpu_hours(runs, record) if account else record.gpu_hours(row.seconds),
     )
 
@@ -116,5 +123,7 @@ def _ran_out_of_memory(record: Record, accounted: Sequence[Row]) -> bool:
 
 def _gpu_hours(runs: Sequence[Row], record: Record) -> float:
     """Not every site accounts for GPUs. There, the job's own count stands in."""
+    if any(row.gpus for row in runs):
+        return sum(row.seconds * (row.gpus or 0) for row in runs) / SECONDS_PER_HOUR
     own_count = record.attempts[-1].gpus if record.attempts else 0
-    return sum(row.seconds * (row.gpus or own_count) for row in runs) / SECONDS_PER_HOUR
+    return own_count * sum(row.seconds for row in runs if row.job_id == runs[0].job_id) / SECONDS_PER_HOUR

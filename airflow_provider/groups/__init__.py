@@ -1,0 +1,1 @@
+"""Jobs of unlike parts, as task groups."""

@@ -1,0 +1,48 @@
+"""Tell the members' tasks of each job that a group submits, and of how it ended."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from airflow.sdk.execution_time.xcom import XCom
+
+from airflow_provider.hooks.group_notice import JobTask, Notice
+from airflow_provider.job.result import JobFailed
+from airflow_provider.lifecycle.order import Host
+from airflow_provider.lifecycle.steps import Done, Ending, Step, Stepper
+
+
+@dataclass(frozen=True)
+class Announcer:
+    lifecycle: Stepper
+    host: Host
+    task_instance: Any
+    member_task_ids: Mapping[str, str]
+
+    def advance(self, ending: Ending | None = None) -> Step:
+        try:
+            step = self.lifecycle.advance(ending)
+        except JobFailed as failure:
+            results = failure.result.get("members", {}) if failure.result else {}
+            self._tell(results=results, culprit=failure.member, failure=str(failure))
+            raise
+        results = step.result.get("members", {}) if isinstance(step, Done) else {}
+        self._tell(results=results)
+        # A member's task that was not cleared with this one will not run again.
+        for name in results.keys() & self.member_task_ids.keys():
+            XCom.set(XCom.XCOM_RETURN_KEY, results[name], **self._ids_of(name))
+        return step
+
+    def _tell(self, **news: Any) -> None:
+        if (state := self.host.load_state()) and state.job.job_id and not state.superseded:
+            notice = replace(Notice(state.conn_id, state.job), **news)
+            JobTask.beside(self.task_instance, self.task_instance.task_id).tell(notice)
+
+    def _ids_of(self, member: str) -> dict[str, Any]:
+        return vars(JobTask.beside(self.task_instance, self.member_task_ids[member]))
+
+
+def withdraw_results(task_instance: Any, member_task_ids: Mapping[str, str]) -> None:
+    """What the members returned for an earlier job must not reach anyone."""
+    for task_id in member_task_ids.values():
+        XCom.delete(XCom.XCOM_RETURN_KEY, **vars(JobTask.beside(task_instance, task_id)))

@@ -1,0 +1,118 @@
+"""The task that owns a group's one job.
+
+DAG files import this module. What only a running task needs is imported when it runs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import Context
+
+from airflow_provider.groups.ready_made import Wiring
+from airflow_provider.job.arguments import READERS
+from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.group import build_group, naming
+from airflow_provider.job.group_plan import Role
+from airflow_provider.job.spec import JobSpec
+from airflow_provider.job.values import is_blank, parse_poll_interval
+from airflow_provider.operators.job import JobOperator
+from airflow_provider.operators.templating import known_now
+from airflow_provider.packaging.combined import combine
+from airflow_provider.packaging.staged import read_code
+
+if TYPE_CHECKING:
+    from airflow_provider.lifecycle.order import Order
+    from airflow_provider.lifecycle.steps import Stepper
+    from airflow_provider.operators.host import AirflowHost
+
+_NO_COMMAND = "true"
+
+
+class GroupJobOperator(JobOperator):
+    """Holds what the members inherit, and each member's own arguments."""
+
+    template_fields: Sequence[str] = (*JobOperator.template_fields, "start_timeout", "members")
+    nested_fields = ("members",)
+
+    def __init__(self, *, start_timeout: timedelta | str | None = None, **kwargs: Any) -> None:
+        if "command" in kwargs:
+            raise InvalidJob("A JobGroup has no command. Give one to each member.")
+        super().__init__(command=_NO_COMMAND, **kwargs)
+        self.start_timeout = start_timeout
+        self.members: dict[str, Mapping[str, Any]] = {}
+        self.roles: list[Role] = []
+        self.member_task_ids: dict[str, str] = {}
+        self.wiring = Wiring()
+        if self.wait_for_completion is not True:
+            raise InvalidJob("A JobGroup always waits for its job. Drop wait_for_completion.")
+
+    def check_group(self) -> None:
+        """Refuse whatever no template can still mend."""
+        shared = self._shared()
+        is_all_known = known_now({"": [shared, self.members]})
+        for name, own in self.members.items():
+            with naming(name):
+                if (code := known_now(own).get("code")) is not None:
+                    read_code(code)
+        if is_all_known:
+            self._spec(shared, self.members)
+            return
+        # A value that is still a template must not count as missing, so it takes related ones with it.
+        related = {"memory", "launcher"}
+        pending = {key for own in (shared, *self.members.values()) for key in own.keys() - known_now(own)}
+        unknown = pending & related | ({"launcher"} if "command" in pending else set())
+
+        def plain(own: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in known_now(own).items() if key not in unknown}
+
+        members = {name: {"command": _NO_COMMAND, **plain(own)} for name, own in self.members.items()}
+        self._spec(plain(shared), members)
+
+    def prepare_template(self) -> None:
+        """Airflow calls this once it has read the whole DAG file."""
+        self.check_group()
+        for task_id in self.member_task_ids.values():
+            member = self.dag.get_task(task_id)
+            self.set_upstream(list(member.upstream_list))
+            self.set_downstream(list(member.downstream_list))
+
+    def execute(self, context: Context) -> Any:
+        from airflow_provider.groups.announcer import withdraw_results
+
+        withdraw_results(context["ti"], self.member_task_ids)
+        return super().execute(context)
+
+    def _run(
+        self, context: Context, event: Mapping[str, Any] | None = None, after_watch_error: bool = False
+    ) -> Any:
+        self._task_instance = context["ti"]
+        return super()._run(context, event, after_watch_error)
+
+    def _stepper(self, host: AirflowHost) -> Stepper:
+        from airflow_provider.groups.announcer import Announcer
+
+        return Announcer(super()._stepper(host), host, self._task_instance, self.member_task_ids)
+
+    def _order(self) -> Order:
+        from airflow_provider.lifecycle.order import Order
+
+        spec = self._spec(self._shared(), self.members)
+        codes = {name: own.get("code", self.code) for name, own in self.members.items()}
+        code, directories = combine(
+            {name: None if is_blank(c) else read_code(c) for name, c in codes.items()}
+        )
+        members = tuple(replace(member, code_dir=directories[member.name]) for member in spec.members)
+        poll_interval = parse_poll_interval("poll_interval", self.poll_interval)
+        return Order(self._conn_id, replace(spec, members=members), code, poll_interval=poll_interval)
+
+    def _shared(self) -> dict[str, object]:
+        return {
+            name: value for name, value in self._arguments().items() if name in READERS.keys() - {"command"}
+        }
+
+    def _spec(self, shared: Mapping[str, object], members: Mapping[str, Mapping[str, Any]]) -> JobSpec:
+        return build_group(shared, self.wiring.roles(self.roles), self.wiring.arguments(shared, members))

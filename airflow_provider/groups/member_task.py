@@ -1,0 +1,84 @@
+"""The task that shows one member of a group.
+
+DAG files import this module. What only a running task needs is imported when it runs.
+"""
+
+from collections.abc import Mapping, Sequence
+from datetime import timedelta
+from typing import Any
+
+from airflow.sdk import BaseOperator, Context
+from airflow.sdk.definitions._internal.mixins import DependencyMixin
+
+from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.values import parse_poll_interval, parse_switch
+
+# A second look costs nothing, and a worker that dies must not fail a group that went well.
+_RETRIES = 3
+
+
+class MemberOperator(BaseOperator):
+    """Shows a member's log, state and result. It never submits or cancels, and ends only after `job`."""
+
+    template_fields: Sequence[str] = ("deferrable", "poll_interval")
+    ui_color = "#eef7df"
+
+    def __init__(self, *, member_name: str, job: BaseOperator, **kwargs: Any) -> None:
+        # These hold for the job. On a task that only watches it, they could block it or end too soon.
+        fixed = {
+            "pool": "default_pool",
+            "pool_slots": 1,
+            "execution_timeout": None,
+            "retries": _RETRIES,
+            "retry_delay": timedelta(seconds=10),
+            "trigger_rule": job.trigger_rule,
+            "queue": job.queue,
+        }
+        super().__init__(**{**kwargs, **fixed})
+        self.member_name = member_name
+        self.job_task_id = job.task_id
+        self.deferrable = job.deferrable  # type: ignore[attr-defined]
+        self.poll_interval = job.poll_interval  # type: ignore[attr-defined]
+
+    def execute(self, context: Context) -> Any:
+        return self._run(context, None)
+
+    def execute_complete(self, context: Context, event: Mapping[str, Any] | None = None) -> Any:
+        return self._run(context, event or {})
+
+    def update_relative(
+        self, other: DependencyMixin, upstream: bool = True, edge_modifier: Any = None
+    ) -> None:
+        self._link_job(other, upstream)
+
+    def _set_relatives(
+        self, task_or_task_list: Any, upstream: bool = False, edge_modifier: Any = None
+    ) -> None:
+        self._link_job(task_or_task_list, upstream)
+        super()._set_relatives(task_or_task_list, upstream, edge_modifier)
+
+    def _link_job(self, others: Any, upstream: bool) -> None:
+        """The job waits for whatever a member waits for, and whoever waits for a member waits for the job."""
+        job = self.dag.get_task(self.job_task_id)
+        for other in others if isinstance(others, Sequence) else [others]:
+            if other is job or getattr(other, "job_task_id", None) == self.job_task_id:
+                raise InvalidJob(
+                    f"{self.task_id} and {other.task_id} are parts of one job, so neither task can wait "
+                    "for the other, or take its output. To order members, use after=."
+                )
+            job._set_relatives(other, upstream)
+
+    def _run(self, context: Context, event: Mapping[str, Any] | None) -> Any:
+        from airflow_provider.groups.member_watch import MemberWatch
+        from airflow_provider.hooks.group_notice import JobTask
+
+        watch = MemberWatch(
+            JobTask.beside(context["ti"], self.job_task_id),
+            self.member_name,
+            parse_poll_interval("poll_interval", self.poll_interval),
+        )
+        return (
+            watch.resume(event)
+            if event is not None
+            else watch.start(parse_switch("deferrable", self.deferrable))
+        )

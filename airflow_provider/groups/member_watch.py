@@ -1,0 +1,97 @@
+"""One stint of a member's task: wait for the group's `job` task, and end as the member did."""
+
+import logging
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from typing import Any, NoReturn
+
+from airflow.sdk.exceptions import (
+    AirflowFailException,
+    AirflowRescheduleException,
+    AirflowSkipException,
+    TaskDeferred,
+)
+
+from airflow_provider.hooks.group_notice import JobTask, Notice, View
+from airflow_provider.hooks.registry import connect
+from airflow_provider.job.errors import GpuJobsError
+from airflow_provider.job.status import State
+from airflow_provider.lifecycle.follower import follow_here
+from airflow_provider.lifecycle.log_relay import LogPosition
+from airflow_provider.lifecycle.lookout import Lookout
+from airflow_provider.lifecycle.outcome import show_rest_of_log
+from airflow_provider.lifecycle.steps import Ending, Watch
+from airflow_provider.operators.waiting import read_ending
+from airflow_provider.triggers.member import MemberTrigger
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class MemberWatch:
+    job_task: JobTask
+    member: str
+    poll_interval: float
+
+    def start(self, deferrable: bool) -> Mapping[str, Any] | None:
+        view, ending = self.job_task.look(), None
+        if deferrable and not view.is_final:
+            trigger = MemberTrigger(self.job_task.task_id, self.member, self.poll_interval)
+            raise TaskDeferred(trigger=trigger, method_name="execute_complete")
+        while view.is_at_work:
+            ending = self._follow(view.notice, ending)
+            view = self.job_task.look()
+        return self._end(view, ending)
+
+    def resume(self, event: Mapping[str, Any]) -> Mapping[str, Any] | None:
+        return self._end(self.job_task.look(), read_ending(event))
+
+    def _follow(self, notice: Notice | None, last: Ending | None) -> Ending | None:
+        if notice is None or (last and last.job == notice.job):
+            time.sleep(self.poll_interval)
+            return last
+        watch = Watch(notice.conn_id, notice.job, self.poll_interval, member=self.member)
+        return follow_here(watch, Lookout(partial(connect, notice.conn_id)), partial(log.info, "%s"))
+
+    def _end(self, view: View, ending: Ending | None) -> Mapping[str, Any] | None:
+        if not view.is_final:
+            self._step_aside()
+        if notice := view.notice:
+            is_followed = ending is not None and ending.job == notice.job
+            self._show_log(notice, ending.relayed_to if ending and is_followed else LogPosition())
+            if self.member in notice.results:
+                return self._verdict(notice, notice.results[self.member])
+        self._end_without_verdict(view)
+        return None
+
+    def _step_aside(self) -> NoReturn:
+        """Members that held all worker slots would keep `job` from ever running."""
+        raise AirflowRescheduleException(datetime.now(UTC) + timedelta(seconds=self.poll_interval))
+
+    def _show_log(self, notice: Notice, position: LogPosition) -> None:
+        try:
+            show_rest_of_log(connect(notice.conn_id), notice.job, position, self.member)
+        except GpuJobsError as error:
+            log.warning("The rest of the member's log could not be read. %s", error)
+
+    def _verdict(self, notice: Notice, result: Mapping[str, Any]) -> Mapping[str, Any]:
+        if result["state"] == State.SUCCEEDED:
+            log.info(
+                "Member %s succeeded%s.", self.member, f": {result['reason']}" if result["reason"] else ""
+            )
+            return result
+        if notice.culprit == self.member:
+            raise AirflowFailException(notice.failure)
+        message = f"Member {self.member} ended as {result['state']}: {result['reason']}."
+        raise AirflowSkipException(message) if notice.culprit else AirflowFailException(message)
+
+    def _end_without_verdict(self, view: View) -> None:
+        what = f"{self.job_task.task_id} ended as {view.state}, with no outcome for {self.member}."
+        if view.state == "skipped":
+            raise AirflowSkipException(what)
+        if view.state != "success":
+            raise AirflowFailException(f"{what} Its log says why.")
+        log.warning("%s It was marked so, or its job had no such member.", what)

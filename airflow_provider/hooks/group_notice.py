@@ -1,0 +1,67 @@
+"""What a group's `job` task tells its members, through XCom. This is a stored format."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from airflow.sdk.execution_time.xcom import XCom
+
+from airflow_provider.hooks.task_states import task_state
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.stored import from_json, to_json
+
+XCOM_KEY = "gpujobs_group"
+_FINAL_STATES = ("success", "failed", "skipped", "upstream_failed", "removed", "deleted")
+_WORKING_STATES = ("running", "deferred")
+
+
+@dataclass(frozen=True)
+class Notice:
+    conn_id: str | None
+    job: JobRef
+    # Once the job has ended: each member's result, and the member that ended it with its failure.
+    results: dict[str, dict[str, Any]] = field(default_factory=dict)
+    culprit: str | None = None
+    failure: str = ""
+
+
+@dataclass(frozen=True)
+class View:
+    """The `job` task's state, and what it has told in its current try."""
+
+    state: str | None
+    notice: Notice | None = None
+
+    @property
+    def is_final(self) -> bool:
+        return self.state in _FINAL_STATES
+
+    @property
+    def is_at_work(self) -> bool:
+        return self.state in _WORKING_STATES
+
+
+@dataclass(frozen=True)
+class JobTask:
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int
+
+    @classmethod
+    def beside(cls, task_instance: Any, task_id: str) -> "JobTask":
+        map_index = -1 if task_instance.map_index is None else task_instance.map_index
+        return cls(task_instance.dag_id, task_instance.run_id, task_id, map_index)
+
+    def tell(self, notice: Notice) -> None:
+        XCom.set(XCOM_KEY, to_json(notice), **vars(self))
+
+    def look(self) -> View:
+        """Raises AirflowRuntimeError without an answer."""
+        view = View(task_state(**vars(self)))
+        # Airflow keeps the XCom of a try until the next one starts.
+        if not (view.is_at_work or view.state in ("success", "failed")):
+            return view
+        stored = XCom.get_one(key=XCOM_KEY, **vars(self))
+        if view.is_final and (state := task_state(**vars(self))) != view.state:
+            return View(None if state in _FINAL_STATES else state)
+        return View(view.state, from_json(Notice, stored) if stored else None)

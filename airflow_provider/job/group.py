@@ -1,0 +1,176 @@
+"""From a group's arguments, and those of its members, to one JobSpec."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from airflow_provider.job.arguments import READERS, read_arguments
+from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.group_plan import Role, check_plan, host_of
+from airflow_provider.job.member import Member
+from airflow_provider.job.readiness import Readiness, ReadyCheck
+from airflow_provider.job.sites import sites_of
+from airflow_provider.job.spec import JobSpec
+from airflow_provider.job.values import is_blank
+from airflow_provider.job.variables import marked_names, member_variable
+
+Arguments = Mapping[str, object]
+
+# There is one job, so there is one of each of these.
+GROUP_ONLY = (
+    "time_limit",
+    "checkpoint_dir",
+    "copy_code",
+    "max_resumes",
+    "stall_timeout",
+    "pending_timeout",
+    "start_timeout",
+    "stop_grace",
+    "job_name_prefix",
+)
+# These choose the nodes, which a colocated member takes as they are.
+_PLACEMENT = (
+    "nodes",
+    "account",
+    "partition",
+    "qos",
+    "sbatch",
+    "custom_spec",
+    "project",
+    "distributed_framework",
+    "node_pools",
+    "node_group",
+    "resource_shape",
+    "node_reservation",
+    "image_pull_secrets",
+    "shared_memory_size",
+)
+_SHARED_OUT = ("gpus_per_node", "tasks_per_node", "cpus_per_task", "memory")
+_MERGED = ("env", "secrets", "configs", "sbatch", "srun", "custom_spec")
+_COUNTING_FLAG = re.compile(r"nodes|ntasks.*|cpus-per-.*|mem(-per-.*)?|gpus.*")
+_PEER_VARIABLE = re.compile(r"JOB_(HOSTS?|PORT)_\w+")
+MEMBER_ARGUMENTS = (*(name for name in READERS if name not in GROUP_ONLY), "code", "ready", "share")
+
+
+def build_group(shared: Arguments, roles: Sequence[Role], members: Mapping[str, Arguments]) -> JobSpec:
+    """`members` holds each one's own arguments. There, None drops what the group would hand down."""
+    check_plan(roles)
+    common = read_arguments(shared)
+    fields: dict[str, dict[str, Any]] = {}
+    built: dict[str, Member] = {}
+    for role in sorted(roles, key=lambda role: role.colocate is not None):
+        host, own = host_of(role, roles), members[role.name]
+        with naming(role.name):
+            check_member_arguments(role, own)
+            fields[role.name] = _inherit(_as_guest(common, fields[host]) if host else common, own)
+            built[role.name] = _member(role, host, own, JobSpec(**fields[role.name]))
+            _check_peer_variables(built[role.name], roles)
+    whole = {name: value for name, value in common.items() if name in (*GROUP_ONLY, "stop_signal")}
+    group = JobSpec((), members=tuple(built[role.name] for role in roles), **whole)
+    _check_sharing(group)
+    signals = [member.spec.stop_signal for member in group.members]
+    return replace(group, stop_signal=group.stop_signal or next(filter(None, signals), None))
+
+
+def check_member_arguments(role: Role, own: Arguments) -> None:
+    for name in own:
+        if name in GROUP_ONLY:
+            raise InvalidJob(f"{name} holds for the whole job. Move it to the JobGroup.")
+        if name not in MEMBER_ARGUMENTS:
+            raise InvalidJob(
+                f"{name} is no argument of a member. What concerns the task, such as retries or pool, "
+                "belongs on the JobGroup."
+            )
+        if name in _PLACEMENT and role.colocate:
+            raise InvalidJob(f"It runs on the nodes of {role.colocate!r}. Move {name} there.")
+    if "ready" in own and not role.service:
+        raise InvalidJob("ready is for a service. Add service=True, or others wait until it has succeeded.")
+    if "share" in own and (not role.colocate or own.keys() & {"cpus_per_task", "memory"}):
+        raise InvalidJob("share needs colocate=, and takes the place of cpus_per_task and memory.")
+
+
+@contextmanager
+def naming(member: str) -> Iterator[None]:
+    try:
+        yield
+    except InvalidJob as error:
+        raise InvalidJob(f"Member {member!r}: {error}") from None
+
+
+def _as_guest(common: Mapping[str, Any], host: Mapping[str, Any]) -> dict[str, Any]:
+    """It asks for no resources unless it says so, and has its host's container."""
+    kept = {name: value for name, value in common.items() if name not in (*_PLACEMENT, *_SHARED_OUT)}
+    return kept | {name: host[name] for name in ("nodes", "image", "mounts") if name in host}
+
+
+def _inherit(handed_down: Mapping[str, Any], own: Arguments) -> dict[str, Any]:
+    fields = {name: value for name, value in handed_down.items() if own.get(name, ...) is not None}
+    given = read_arguments({name: value for name, value in own.items() if name in READERS})
+    # A name that the member sets, or unsets, is no longer the group's: neither as a variable nor as a secret.
+    names = {key for name in ("env", "secrets") if isinstance(keys := own.get(name), Mapping) for key in keys}
+    for name in {"env", "secrets"} & fields.keys():
+        fields[name] = {key: value for key, value in fields[name].items() if key not in names}
+    for name, value in given.items():
+        fields[name] = {**fields.get(name, {}), **value} if name in _MERGED else value
+    return fields
+
+
+def _member(role: Role, host: str | None, own: Arguments, spec: JobSpec) -> Member:
+    if role.service:
+        # It must outlast those who use it, so it gets no stop signal before the time limit.
+        spec = replace(spec, max_resumes=0, stop_signal=None, stop_grace=None)
+    ready, share = _ready(role.name, own.get("ready")), _share(own.get("share"))
+    return Member(role.name, spec, host, role.service, ready, role.after, share)
+
+
+def _ready(member: str, value: object) -> ReadyCheck | None:
+    if value is not None and not isinstance(value, Readiness):
+        raise InvalidJob(f"ready must be Port(), Http(), LogLine() or Delay(), not {value!r}.")
+    return value.check_for(member) if value else None
+
+
+def _share(value: object) -> int | None:
+    if is_blank(value):
+        return None
+    text = str(value).strip()
+    percent = round(float(text) * 100) if re.fullmatch(r"0?\.[0-9]+", text) else 0
+    if not 0 < percent < 100:
+        raise InvalidJob(f"share must be a fraction between 0 and 1, such as 0.5, not {value!r}.")
+    return percent
+
+
+def _check_peer_variables(member: Member, roles: Sequence[Role]) -> None:
+    known = {member_variable(kind, role.name) for role in roles for kind in ("HOST", "HOSTS", "PORT")}
+    spec = member.spec
+    if taken := sorted(known & {*spec.env, *spec.secrets}):
+        raise InvalidJob(f"env and secrets cannot set {taken[0]}, which the group sets. Use another name.")
+    words = [*spec.env.values(), *(member.ready.words if member.ready else ())]
+    words += [*spec.command, *(spec.launcher.words() if spec.launcher else ())]
+    for name in (name for word in words for name in marked_names(word)):
+        if _PEER_VARIABLE.fullmatch(name.upper()) and name not in {*known, *spec.env}:
+            raise InvalidJob(f"job_var({name!r}) names no member. The group sets {', '.join(sorted(known))}.")
+
+
+def _check_sharing(group: JobSpec) -> None:
+    for site in sites_of(group):
+        host = site.host
+        if not site.guests:
+            continue
+        if sum(guest.share or 0 for guest in site.guests) >= 100:
+            raise InvalidJob(f"The shares of the members on the nodes of {host.name!r} leave it nothing.")
+        has_gres = "gpu" in str(host.spec.sbatch.get("gres")) and any(
+            g.spec.gpus_per_node for g in site.guests
+        )
+        for flag in host.spec.sbatch:
+            if _COUNTING_FLAG.fullmatch(flag) or (flag == "gres" and has_gres):
+                raise InvalidJob(
+                    f"Member {host.name!r} shares its nodes, and sbatch[{flag!r}] cannot be shared out. "
+                    "Use nodes, gpus_per_node, tasks_per_node, cpus_per_task and memory."
+                )
+        if host.spec.memory is None and (guest := next((g for g in site.guests if g.spec.memory), None)):
+            raise InvalidJob(
+                f"Member {guest.name!r} asks for memory on the nodes of {host.name!r}, which would be "
+                f"left with none. Set memory on {host.name!r} too."
+            )

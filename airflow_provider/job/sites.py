@@ -1,0 +1,64 @@
+"""Which members share nodes, and what those nodes must have."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from airflow_provider.job.member import Member
+from airflow_provider.job.spec import JobSpec
+
+
+@dataclass(frozen=True)
+class Site:
+    """A component of a Slurm job, or a cloud's workload. The first member is the host of the others."""
+
+    index: int
+    members: tuple[Member, ...]
+
+    @property
+    def host(self) -> Member:
+        return self.members[0]
+
+    @property
+    def guests(self) -> tuple[Member, ...]:
+        return self.members[1:]
+
+    @property
+    def request(self) -> JobSpec:
+        """The host's job, grown by what its guests need."""
+        host = self.host.spec
+        if not self.guests:
+            return host
+        specs = [member.spec for member in self.members]
+        mounts = [mount for spec in specs for mount in spec.mounts]
+        tasks = max(spec.tasks_per_node or 1 for spec in specs)
+        own_cpus = sum(cpus_per_node(member.spec) for member in self.members if not member.share)
+        cpus = max(own_cpus, sum(spec.tasks_per_node or 1 for spec in specs))
+        return replace(
+            host,
+            launcher=None,
+            tasks_per_node=tasks,
+            cpus_per_task=math.ceil(cpus / tasks),
+            gpus_per_node=_total(spec.gpus_per_node for spec in specs),
+            memory=host.memory and _total(spec.memory for spec in specs),
+            mounts=tuple(mount for index, mount in enumerate(mounts) if mount not in mounts[:index]),
+        )
+
+    def first_gpu(self, member: Member) -> int:
+        return sum(each.spec.gpus_per_node or 0 for each in self.members[: self.members.index(member)])
+
+
+def sites_of(group: JobSpec) -> list[Site]:
+    hosts = [member for member in group.members if not member.host]
+    return [
+        Site(index, (host, *(member for member in group.members if member.host == host.name)))
+        for index, host in enumerate(hosts)
+    ]
+
+
+def cpus_per_node(spec: JobSpec) -> int:
+    return (spec.cpus_per_task or 1) * (spec.tasks_per_node or 1)
+
+
+def _total(numbers: Iterable[int | None]) -> int | None:
+    return sum(filter(None, numbers)) or None

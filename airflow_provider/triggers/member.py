@@ -1,0 +1,81 @@
+"""The trigger of a group's member. It only watches."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+from airflow.sdk.exceptions import AirflowRuntimeError
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_provider.hooks.group_notice import JobTask, View
+from airflow_provider.job.stored import to_json
+from airflow_provider.lifecycle.steps import Ending, Watch
+from airflow_provider.triggers.relay import Relay
+from airflow_provider.triggers.settling import settle_seconds
+
+# A job that its task has left behind is gone, unless its cancel failed.
+_LAST_ROUND_SECONDS = 10
+
+
+@dataclass(frozen=True)
+class _Following:
+    relay: Relay
+    task: asyncio.Task[Ending]
+
+
+class MemberTrigger(BaseTrigger):
+    """Relays a member's log from each job that the group's `job` task submits, until that task has ended.
+
+    The arguments are a stored format: add only optional ones.
+    """
+
+    def __init__(self, job_task_id: str, member: str, poll_interval: float) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.job_task_id = job_task_id
+        self.member = member
+        self.poll_interval = poll_interval
+        self._following: _Following | None = None
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        arguments = {name: getattr(self, name) for name in ("job_task_id", "member", "poll_interval")}
+        return f"{__name__}.MemberTrigger", arguments
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        # Under `dag.test()` nothing else runs meanwhile, so the task must step aside for `job`.
+        if self.trigger_id is None:
+            yield TriggerEvent({})
+            return
+        settled = asyncio.create_task(asyncio.sleep(settle_seconds(self)))
+        try:
+            while not (await self._keep_up()).is_final:
+                await asyncio.sleep(self.poll_interval)
+            ending = await self._let_go()
+            await settled
+        finally:
+            if self._following:
+                self._following.task.cancel()
+        yield TriggerEvent(to_json(ending) if ending else {})
+
+    async def _keep_up(self) -> View:
+        try:
+            view = await asyncio.to_thread(JobTask.beside(self.task_instance, self.job_task_id).look)
+        except AirflowRuntimeError as error:
+            self.log.debug("Could not look at %s: %s", self.job_task_id, error)
+            return View(None)
+        notice, followed = view.notice, self._following and self._following.relay.watch.job
+        if notice and notice.job != followed and not view.is_final:
+            await self._let_go()
+            relay = Relay(self, Watch(notice.conn_id, notice.job, self.poll_interval, member=self.member))
+            self._following = _Following(relay, asyncio.create_task(relay.follow()))
+        return view
+
+    async def _let_go(self) -> Ending | None:
+        if not self._following:
+            return None
+        relay, task = self._following.relay, self._following.task
+        await asyncio.wait([task], timeout=self.poll_interval + _LAST_ROUND_SECONDS)
+        if task.done():
+            return task.result()
+        task.cancel()
+        return Ending(relay.watch.job, None, relay.bookmark.progress.position)
