@@ -20,7 +20,7 @@ from airflow_provider.job.group_plan import Role
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.values import is_blank, parse_poll_interval
 from airflow_provider.operators.job import JobOperator
-from airflow_provider.operators.templating import known_now
+from airflow_provider.operators.templating import known_now, with_stand_ins
 from airflow_provider.packaging.combined import combine
 from airflow_provider.packaging.staged import read_code
 
@@ -52,25 +52,17 @@ class GroupJobOperator(JobOperator):
 
     def check_group(self) -> None:
         """Refuse whatever no template can still mend."""
-        shared = self._shared()
-        is_all_known = known_now({"": [shared, self.members]})
-        for name, own in self.members.items():
-            with naming(name):
-                if (code := known_now(own).get("code")) is not None:
-                    read_code(code)
-        if is_all_known:
-            self._spec(shared, self.members)
-            return
-        # A value that is still a template must not count as missing, so it takes related ones with it.
-        related = {"memory", "launcher"}
-        pending = {key for own in (shared, *self.members.values()) for key in own.keys() - known_now(own)}
-        unknown = pending & related | ({"launcher"} if "command" in pending else set())
-
-        def plain(own: Mapping[str, Any]) -> dict[str, Any]:
-            return {key: value for key, value in known_now(own).items() if key not in unknown}
-
-        members = {name: {"command": _NO_COMMAND, **plain(own)} for name, own in self.members.items()}
-        self._spec(plain(shared), members)
+        shared = _without_templates(self._shared())
+        members = {name: _without_templates(own) for name, own in self.members.items()}
+        for name, own in members.items():
+            if not is_blank(own.get("code")):
+                with naming(name):
+                    read_code(own["code"])
+        # A host's memory that is still a template must not count as missing for its guests.
+        if not known_now({"": [self.memory, *(own.get("memory") for own in self.members.values())]}):
+            for own in (shared, *members.values()):
+                own.pop("memory", None)
+        self._spec(shared, members)
 
     def prepare_template(self) -> None:
         """Airflow calls this once it has read the whole DAG file."""
@@ -116,3 +108,19 @@ class GroupJobOperator(JobOperator):
 
     def _spec(self, shared: Mapping[str, object], members: Mapping[str, Mapping[str, Any]]) -> JobSpec:
         return build_group(shared, self.wiring.roles(self.roles), self.wiring.arguments(shared, members))
+
+
+def _without_templates(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _stand_in(name, value) for name, value in arguments.items()} | known_now(arguments)
+
+
+def _stand_in(name: str, value: Any) -> Any:
+    """What can be checked of a templated argument. None keeps a member from inheriting in its place."""
+    if name == "command":
+        is_list = isinstance(value, list | tuple)
+        return [known_now({"": word}).get("", _NO_COMMAND) for word in value] if is_list else _NO_COMMAND
+    if not isinstance(value, Mapping):
+        return None
+    if name in ("sbatch", "srun"):
+        return dict.fromkeys(value) | known_now(value)
+    return with_stand_ins(value) if name in ("env", "secrets", "configs") else None

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from airflow_provider.job.group import ONE_FOR_EACH_GPU
 from airflow_provider.job.group_plan import Role, awaited_by
 from airflow_provider.job.values import is_blank
 from airflow_provider.job.variables import job_var, member_variable
@@ -38,10 +39,8 @@ class Wiring:
     def _arguments_of(
         self, name: str, shared: Mapping[str, Any], own: Mapping[str, Any]
     ) -> Mapping[str, Any]:
-        given = {**shared, **own}
-        if name in self.servers and is_blank(given.get("launcher")) and "tasks_per_node" not in own:
-            gpus = given.get("gpus_per_node")
-            own = {**own, "tasks_per_node": None if str(gpus).strip() == "0" else gpus}
+        if name in self.servers:
+            own = {"tasks_per_node": ONE_FOR_EACH_GPU, **own}
         if not self.sandbox:
             return own
         host, port = (job_var(member_variable(kind, self.sandbox)) for kind in ("HOST", "PORT"))
@@ -50,5 +49,7 @@ class Wiring:
             env |= {"LISTEN_PORT": port, "NGINX_PORT": port}
         own_env = own.get("env", {})
         if own_env is None:
-            own_env = dict.fromkeys(shared.get("env") or ())
+            own_env = dict.fromkeys(shared["env"] if isinstance(shared.get("env"), Mapping) else ())
+        elif is_blank(own_env):
+            own_env = {}
         return {**own, "env": env | dict(own_env)} if isinstance(own_env, Mapping) else own

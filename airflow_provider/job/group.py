@@ -48,10 +48,14 @@ _PLACEMENT = (
     "shared_memory_size",
 )
 _SHARED_OUT = ("gpus_per_node", "tasks_per_node", "cpus_per_task", "memory")
-_MERGED = ("env", "secrets", "configs", "sbatch", "srun", "custom_spec")
+_FROM_THE_HOST = ("nodes", "image", "mounts")
+_NAMED_ITEMS = ("env", "secrets", "configs", "sbatch", "srun")
+_MERGED = (*_NAMED_ITEMS, "custom_spec")
 _COUNTING_FLAG = re.compile(r"nodes|ntasks.*|cpus-per-.*|mem(-per-.*)?|gpus.*")
 _PEER_VARIABLE = re.compile(r"JOB_(HOSTS?|PORT)_\w+")
 MEMBER_ARGUMENTS = (*(name for name in READERS if name not in GROUP_ONLY), "code", "ready", "share")
+# A value for tasks_per_node, which is known only once the member has inherited.
+ONE_FOR_EACH_GPU = object()
 
 
 def build_group(shared: Arguments, roles: Sequence[Role], members: Mapping[str, Arguments]) -> JobSpec:
@@ -101,20 +105,42 @@ def naming(member: str) -> Iterator[None]:
 
 def _as_guest(common: Mapping[str, Any], host: Mapping[str, Any]) -> dict[str, Any]:
     """It asks for no resources unless it says so, and has its host's container."""
-    kept = {name: value for name, value in common.items() if name not in (*_PLACEMENT, *_SHARED_OUT)}
-    return kept | {name: host[name] for name in ("nodes", "image", "mounts") if name in host}
+    dropped = (*_PLACEMENT, *_SHARED_OUT, *_FROM_THE_HOST)
+    kept = {name: value for name, value in common.items() if name not in dropped}
+    return kept | {name: host[name] for name in _FROM_THE_HOST if name in host}
 
 
 def _inherit(handed_down: Mapping[str, Any], own: Arguments) -> dict[str, Any]:
+    if own.get("tasks_per_node") is ONE_FOR_EACH_GPU:
+        return _with_a_task_for_each_gpu(_inherit(handed_down, {**own, "tasks_per_node": None}))
     fields = {name: value for name, value in handed_down.items() if own.get(name, ...) is not None}
-    given = read_arguments({name: value for name, value in own.items() if name in READERS})
-    # A name that the member sets, or unsets, is no longer the group's: neither as a variable nor as a secret.
-    names = {key for name in ("env", "secrets") if isinstance(keys := own.get(name), Mapping) for key in keys}
-    for name in {"env", "secrets"} & fields.keys():
-        fields[name] = {key: value for key, value in fields[name].items() if key not in names}
-    for name, value in given.items():
+    for name in fields.keys() & _NAMED_ITEMS:
+        fields[name] = {key: value for key, value in fields[name].items() if not _is_replaced(name, key, own)}
+    given = {name: _without_unset(name, value) for name, value in own.items() if name in READERS}
+    for name, value in read_arguments(given).items():
         fields[name] = {**fields.get(name, {}), **value} if name in _MERGED else value
     return fields
+
+
+def _is_replaced(name: str, key: str, own: Arguments) -> bool:
+    """A variable that the member sets, or unsets, is no longer the group's secret, and the reverse."""
+    if name in ("env", "secrets"):
+        return any(
+            isinstance(items := own.get(each), Mapping) and key in items for each in ("env", "secrets")
+        )
+    return isinstance(items := own.get(name), Mapping) and items.get(key, ...) is None
+
+
+def _without_unset(name: str, value: object) -> object:
+    if name in ("secrets", "configs") and isinstance(value, Mapping):
+        return {key: item for key, item in value.items() if item is not None}
+    return value
+
+
+def _with_a_task_for_each_gpu(fields: dict[str, Any]) -> dict[str, Any]:
+    if fields.get("launcher") or fields.get("sbatch", {}).get("ntasks-per-node"):
+        return fields
+    return fields | {"tasks_per_node": fields.get("gpus_per_node") or None}
 
 
 def _member(role: Role, host: str | None, own: Arguments, spec: JobSpec) -> Member:
@@ -149,7 +175,7 @@ def _check_peer_variables(member: Member, roles: Sequence[Role]) -> None:
     words = [*spec.env.values(), *(member.ready.words if member.ready else ())]
     words += [*spec.command, *(spec.launcher.words() if spec.launcher else ())]
     for name in (name for word in words for name in marked_names(word)):
-        if _PEER_VARIABLE.fullmatch(name.upper()) and name not in {*known, *spec.env}:
+        if _PEER_VARIABLE.fullmatch(name.upper()) and name not in {*known, *spec.env, *spec.secrets}:
             raise InvalidJob(f"job_var({name!r}) names no member. The group sets {', '.join(sorted(known))}.")
 
 
