@@ -42,7 +42,7 @@ class MemberWatch:
             trigger = MemberTrigger(self.job_task.task_id, self.member, self.poll_interval)
             raise TaskDeferred(trigger=trigger, method_name="execute_complete")
         while view.is_at_work:
-            ending = self._follow(view.notice, ending)
+            ending = self._follow(view.live_notice, ending)
             view = self.job_task.look()
         return self._end(view, ending)
 
@@ -86,12 +86,20 @@ class MemberWatch:
         if notice.culprit == self.member:
             raise AirflowFailException(notice.failure)
         message = f"Member {self.member} ended as {result['state']}: {result['reason']}."
-        raise AirflowSkipException(message) if notice.culprit else AirflowFailException(message)
+        if notice.culprit:
+            _skip(message)
+        raise AirflowFailException(message)
 
     def _end_without_verdict(self, view: View) -> None:
         what = f"{self.job_task.task_id} ended as {view.state}, with no outcome for {self.member}."
         if view.state == "skipped":
-            raise AirflowSkipException(what)
+            _skip(what)
         if view.state != "success":
             raise AirflowFailException(f"{what} Its log says why.")
         log.warning("%s It was marked so, or its job had no such member.", what)
+
+
+def _skip(message: str) -> NoReturn:
+    # Airflow's own line says only "Skipping task", with the reason in a field beside it.
+    log.warning("%s", message)
+    raise AirflowSkipException(message)

@@ -39,6 +39,12 @@ class View:
     def is_at_work(self) -> bool:
         return self.state in _WORKING_STATES
 
+    @property
+    def live_notice(self) -> Notice | None:
+        """A try is `running` for some seconds before Airflow deletes what the try before it has told."""
+        is_over = self.notice and (self.notice.results or self.notice.failure)
+        return self.notice if self.is_at_work and not is_over else None
+
 
 @dataclass(frozen=True)
 class JobTask:

@@ -11,11 +11,14 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from airflow_provider.hooks.group_notice import JobTask, View
 from airflow_provider.job.stored import to_json
 from airflow_provider.lifecycle.steps import Ending, Watch
+from airflow_provider.triggers.asking import ask
 from airflow_provider.triggers.relay import Relay
 from airflow_provider.triggers.settling import settle_seconds
 
 # A job that its task has left behind is gone, unless its cancel failed.
 _LAST_ROUND_SECONDS = 10
+# For the same reason, there is seldom news of `job` while its job lives.
+_QUIET_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class MemberTrigger(BaseTrigger):
         settled = asyncio.create_task(asyncio.sleep(settle_seconds(self)))
         try:
             while not (await self._keep_up()).is_final:
-                await asyncio.sleep(self.poll_interval)
+                await self._rest()
             ending = await self._let_go()
             await settled
         finally:
@@ -59,16 +62,24 @@ class MemberTrigger(BaseTrigger):
 
     async def _keep_up(self) -> View:
         try:
-            view = await asyncio.to_thread(JobTask.beside(self.task_instance, self.job_task_id).look)
+            view = await ask(JobTask.beside(self.task_instance, self.job_task_id).look)
         except AirflowRuntimeError as error:
             self.log.debug("Could not look at %s: %s", self.job_task_id, error)
             return View(None)
         notice, followed = view.notice, self._following and self._following.relay.watch.job
-        if notice and notice.job != followed and not view.is_final:
+        # A try that is still `running` may show the notice of the try before it.
+        if notice and notice.job != followed and view.state == "deferred":
             await self._let_go()
             relay = Relay(self, Watch(notice.conn_id, notice.job, self.poll_interval, member=self.member))
             self._following = _Following(relay, asyncio.create_task(relay.follow()))
         return view
+
+    async def _rest(self) -> None:
+        """A triggerer puts the questions of all its triggers to Airflow one at a time, so ask few."""
+        if self._following and not self._following.task.done():
+            await asyncio.wait([self._following.task], timeout=max(self.poll_interval, _QUIET_SECONDS))
+        else:
+            await asyncio.sleep(self.poll_interval)
 
     async def _let_go(self) -> Ending | None:
         if not self._following:

@@ -9,6 +9,7 @@ from airflow.triggers.base import BaseTrigger
 
 from airflow_provider.lifecycle.follower import Follower
 from airflow_provider.lifecycle.steps import Ending, Watch
+from airflow_provider.triggers.asking import ask
 from airflow_provider.triggers.bookmark import Bookmark, load_bookmark, save_bookmark
 from airflow_provider.triggers.watcher import watcher_for
 
@@ -52,11 +53,11 @@ class Relay:
         await self._save(replace(await self._load(), holder=_TRIGGERER))
 
     async def _load(self) -> Bookmark:
-        return await asyncio.to_thread(load_bookmark, self._trigger.task_instance, self.watch.job.name)
+        return await ask(load_bookmark, self._trigger.task_instance, self.watch.job.name)
 
     async def _save(self, bookmark: Bookmark) -> None:
         self.bookmark = bookmark
-        await asyncio.to_thread(save_bookmark, self._trigger.task_instance, bookmark)
+        await ask(save_bookmark, self._trigger.task_instance, bookmark)
 
     async def _say(self, lines: list[str]) -> None:
         for count, line in enumerate(lines, 1):
