@@ -13,6 +13,8 @@ from airflow_provider.backends.shell.ssh_settings import SshSettings
 from airflow_provider.backends.slurm.settings import SlurmSettings
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.flags import parse_flags
+from airflow_provider.job.group import GROUP_ONLY
+from airflow_provider.job.readiness import Readiness
 from airflow_provider.job.result import JobResult
 from airflow_provider.job.variables import JOB_VARIABLES
 from airflow_provider.packaging.sources import check_code
@@ -22,6 +24,7 @@ from harness.host import backend_for
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 OPERATORS = (CHECKOUT / "docs/operators.md").read_text()
+GROUPS = (CHECKOUT / "docs/groups.md").read_text()
 
 
 def examples(pattern):
@@ -34,9 +37,9 @@ def examples(pattern):
     return found
 
 
-def row_names(heading):
-    """What the first column of the tables names, in one section of docs/operators.md."""
-    section = OPERATORS.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+def row_names(heading, page=OPERATORS):
+    """What the first column of the tables names, in one section of a page."""
+    section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
     first_cells = re.findall(r"^\|([^|]+)\|", section, re.MULTILINE)
     return set(re.findall(r"`(\w+)`", " ".join(first_cells)))
 
@@ -69,6 +72,16 @@ def test_a_connection_example_makes_a_backend(text):
 
 def test_the_readme_shows_the_dag_that_the_demo_runs():
     assert (CHECKOUT / "dags_examples/first_job.py").read_text() in (CHECKOUT / "README.md").read_text()
+
+
+def test_the_groups_page_shows_its_example_and_holds_the_arguments_and_checks():
+    own = inspect.signature(airflow_provider.JobGroup.member).parameters.keys() - {"self", "arguments"}
+
+    assert (CHECKOUT / "dags_examples/group.py").read_text() in GROUPS
+    assert row_names("Arguments", GROUPS) == {*GROUP_ONLY, *own, "ready", "share"}
+    assert set(re.findall(r"^\| `([A-Z]\w+)\(", GROUPS, re.MULTILINE)) == {
+        each.__name__ for each in Readiness.__subclasses__()
+    }
 
 
 def test_the_tables_hold_exactly_the_operators_arguments():
