@@ -6,6 +6,9 @@ DEMO_ARGS ?=
 BENCH_ARGS ?=
 CHAOS_ARGS ?=
 
+# uv compiles nothing, so without a cache every process would compile Airflow anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 VENV := .venv
 BIN := $(VENV)/bin
 DEMO_ENV := $(VENV)/.demo-installed

@@ -21,7 +21,7 @@ from airflow_provider.lifecycle.lifecycle import abandon
 from airflow_provider.lifecycle.lookout import Lookout, Probe, Sight
 from airflow_provider.lifecycle.maintenance import Caretaker
 from airflow_provider.lifecycle.steps import Watch
-from harness.clouds import CLOUDS, cloud_server
+from harness.clouds import CLOUDS, cloud_server, wait_until_free
 from harness.endings import failure, let_go, start_running, wait_for_output
 from harness.host import Task, backend_for
 from harness.jobs import GATED
@@ -59,11 +59,6 @@ def movers_of(server):
 def look(lookout, follower):
     probe = follower.probe
     return follower.see(lookout.look([probe])[probe], time.time())
-
-
-def wait_until_free(server):
-    wait_until(lambda: not any(workload.is_live for workload in server.workloads))
-    assert all(pod.exit_code is not None for workload in server.workloads for pod in workload.pods)
 
 
 def test_n_nodes_are_n_pods_and_need_no_python(server, task, code):

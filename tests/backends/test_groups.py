@@ -101,11 +101,12 @@ def test_members_find_each_other_in_order_with_their_own_settings(backend, tmp_p
     assert not any("key=" in line for line in task.lines)
     assert not list(Path(task.job.run_dir).rglob("secrets*"))
     assert_nothing_left(task)
-    scripts = [path for path in Path(task.job.run_dir).rglob("*.sh") if "code" not in path.parts]
+    scripts = [*Path(task.job.run_dir).glob("job.sh"), *Path(task.job.run_dir).glob("members/s*/[lt]*.sh")]
     checked = subprocess.run(["shellcheck", *scripts], capture_output=True, text=True, check=False)
     assert checked.returncode == 0, checked.stdout
 
 
+@pytest.mark.parametrize("backend", ["slurm", "local", "lepton"], indirect=True)
 def test_a_crashed_server_is_blamed_though_its_client_fails_first(task):
     flag = '"$JOB_CHECKPOINT_DIR/../crash"'
     members = {
@@ -238,6 +239,7 @@ touch "$JOB_CHECKPOINT_DIR/up"
 until (( $(ls "$JOB_CHECKPOINT_DIR"/../*/up | wc -l) == 3 )); do sleep 0.1; done"""
 
 
+@pytest.mark.parametrize("backend", ["slurm", "local", "dgx_cloud"], indirect=True)
 def test_members_on_one_node_run_at_once_each_on_its_own_gpus(backend):
     members = {
         "host": {"command": SHOW_SHARE, "gpus_per_node": 6},

@@ -4,6 +4,7 @@ import secrets
 import time
 from datetime import UTC, datetime
 
+from harness.clouds import is_held
 from harness.lepton_rules import SHAPES, expand
 from harness.pods import PodMount
 
@@ -80,7 +81,7 @@ class Job:
 
     def step(self, server):
         codes = [pod.exit_code for pod in self.pods]
-        if self.state == "Queueing" and not (self.is_held and server.hold):
+        if self.state == "Queueing" and not (self.is_held and is_held(server.hold, self.name)):
             self.state = "Starting"
         elif self.state == "Starting":
             self._start(server)

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
+from harness.clouds import is_held
 from harness.pods import PodHost
 from harness.runai_api import CLIENT_ID, CLIENT_SECRET, RunaiApi
 from harness.runai_rules import ApiError
@@ -145,7 +146,8 @@ class RunaiServer:
         while not self._closing.wait(TICK_SECONDS):
             with self._lock:
                 for workload in self.api.workloads:
-                    workload.advance(self.host, self.api.secrets_in(workload.project["id"]), self.hold)
+                    secrets = self.api.secrets_in(workload.project["id"])
+                    workload.advance(self.host, secrets, is_held(self.hold, workload.name))
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -23,12 +23,16 @@ class Siblings:
 
     def correct(self, status: JobStatus, first: Workload) -> JobStatus:
         """Also stops whatever the group's end has left behind. The group is live until that is gone."""
+        if not names.is_group(first.name):
+            return status
         if status.state.is_live:
             return self._while_live(status, first)
         if live := [each for each in self.workloads if each.phase.is_live]:
             for each in live:
                 self.platform.stop(each)
             return replace(status, state=State.RUNNING, reason="", exit_code=None)
+        if first.phase is Phase.FAILED and not self.library.entry(first).story.record.has_ended:
+            return replace(status, failed_site=0)
         is_unexplained = status.state is State.NODE_FAILED or (
             first.phase is Phase.STOPPED and status.state is State.CANCELLED and not status.cancellation
         )

@@ -91,9 +91,9 @@ def step_flags(member: Member, site: Site, is_heterogeneous: bool) -> Flags:
             "ntasks": str(nodes * tasks),
             "ntasks-per-node": str(tasks),
         }
-        if site.request.gpus_per_node:
-            flags |= {"gpus-per-node": str(spec.gpus_per_node)} if spec.gpus_per_node else {"gres": "none"}
-        elif member.host:
+        if spec.gpus_per_node:
+            flags["gpus-per-node"] = str(spec.gpus_per_node)
+        elif member.host or site.request.gpus_per_node:
             flags["gres"] = "none"
     return {**flags, **srun_flags(spec)}
 
