@@ -9,12 +9,14 @@ from harness.machine import run
 
 DAG = """
 from airflow.sdk import DAG
-from airflow_provider import JobSensor, SlurmJobOperator
+from airflow_provider import JobGroup, JobSensor, SlurmJobOperator
 
 with DAG("inline", default_args={{"conn_id": "cluster", "poll_interval": 1}}) as dag:
     SlurmJobOperator(task_id="waited{name}", command="sleep 2; echo $((6 * 7)) is the answer")
     detached = SlurmJobOperator(task_id="detached{name}", command="sleep 2", wait_for_completion=False)
     JobSensor(task_id="sensor", job=detached.output)
+    with JobGroup("group{name}") as group:
+        group.member("first", command="echo $((6 * 9)) is a member")
 
 if __name__ == "__main__":
     print("The run ended as", dag.test().state)
@@ -39,4 +41,5 @@ def test_a_dag_runs_on_slurm_under_dag_test(cluster, tmp_path):
 
     assert "The run ended as success" in output, output[-20000:]
     assert output.count("42 is the answer") == 1
-    cluster.assert_recorded(name, "COMPLETED", "COMPLETED")
+    assert output.count("54 is a member") == 1
+    cluster.assert_recorded(name, "COMPLETED", "COMPLETED", "COMPLETED")

@@ -52,7 +52,7 @@ with DAG(DAG_ID, default_args={"conn_id": SUFFIX, "poll_interval": 1}):
         group.member("trainer", command="sleep 600", after="prepare", colocate="server")
     attempt_of.override(task_id="after_crash")(prepare.output)
 
-    with JobGroup("unready" + SUFFIX, deferrable=False) as group:
+    with JobGroup("unready" + SUFFIX, deferrable=False, pool=SUFFIX, poll_interval=3) as group:
         serve_and_train(group, LogLine("never said", timeout="5s"), colocate="server")
 
     with JobGroup("cancelled" + SUFFIX) as group:
@@ -118,7 +118,12 @@ class Group:
 def groups(airflow, cluster):
     suffix, connection = secrets.token_hex(4), cluster.connection()
     airflow.add_connection(suffix, connection)
+    airflow.add_pool(suffix)
+    airflow.resize_pool(suffix, 0)
     run = airflow.trigger(airflow.add_dag(f"SUFFIX = {suffix!r}\nGATED = {GATED!r}\n{DAG}"))
+    # A member that cannot defer gives up its worker while `job` waits for a slot.
+    run.wait_for(f"unready{suffix}.server", "up_for_reschedule")
+    airflow.resize_pool(suffix, 1)
     return lambda name: Group(run, cluster, Path(connection["extra"]["root_dir"]), name + suffix)
 
 
