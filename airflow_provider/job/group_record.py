@@ -29,6 +29,9 @@ def member_status(member: str, group: JobStatus, record: Record, culprit: str | 
     if member == culprit:
         knows_best = status.state in (State.FAILED, State.OUT_OF_MEMORY) and group.failed_site is None
         return status if knows_best else replace(status, state=group.state, reason=group.reason)
+    if culprit and next(iter(own.events), None) == "failed":
+        reason = f"{status.reason}, at about the time that member {culprit} failed"
+        return replace(status, state=State.CANCELLED, reason=reason)
     if culprit:
         what = "was stopped" if own.attempts else "never started"
         reason = f"it {what} because member {culprit} failed"

@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from airflow_provider.job.member import Member
 from airflow_provider.job.spec import JobSpec
 
+# Members cannot share a core, and on most nodes a core counts as two CPUs.
+_CORE = 2
+
 
 @dataclass(frozen=True)
 class Site:
@@ -32,8 +35,8 @@ class Site:
         specs = [member.spec for member in self.members]
         mounts = [mount for spec in specs for mount in spec.mounts]
         tasks = max(spec.tasks_per_node or 1 for spec in specs)
-        own_cpus = sum(cpus_per_node(member.spec) for member in self.members if not member.share)
-        cpus = max(own_cpus, sum(spec.tasks_per_node or 1 for spec in specs))
+        own_cpus = sum(max(_cpus(each.spec), _CORE) for each in self.members if not each.share)
+        cpus = max(own_cpus, sum(max(spec.tasks_per_node or 1, _CORE) for spec in specs))
         return replace(
             host,
             launcher=None,
@@ -56,7 +59,7 @@ def sites_of(group: JobSpec) -> list[Site]:
     ]
 
 
-def cpus_per_node(spec: JobSpec) -> int:
+def _cpus(spec: JobSpec) -> int:
     return (spec.cpus_per_task or 1) * (spec.tasks_per_node or 1)
 
 

@@ -71,6 +71,7 @@ def test_members_find_each_other_in_order_with_their_own_settings(backend, tmp_p
         "trainer": {
             "command": f"""
                 {describe}; {fetch("SERVER")}; {fetch("SIDE_CAR")}
+                (( NODE_RANK )) && sleep 3
                 echo "[\\"$(<"$JOB_CHECKPOINT_DIR/../prepare/data")\\", \\"$KEY\\"]" >"$JOB_RESULT_FILE"
             """.replace("\n    ;", "\n"),
             "nodes": 2,
@@ -127,8 +128,10 @@ def test_a_crashed_server_is_blamed_though_its_client_fails_first(task):
     assert "exit code 3" in str(failure)
     assert "  oops" in str(failure)
     assert (failure.result["state"], failure.result["exit_code"]) == ("failed", 3)
+    client = failure.result["members"]["client"]
+    assert (client["state"], client["exit_code"]) == ("cancelled", 1)
     assert {name: each["reason"] for name, each in failure.result["members"].items() if name != "server"} == {
-        "client": "it was stopped because member server failed",
+        "client": f"{client['reason'].partition(',')[0]}, at about the time that member server failed",
         "bystander": "it was stopped because member server failed",
         "late": "it never started because member server failed",
     }
@@ -192,6 +195,28 @@ def test_a_failed_rank_stops_a_service_that_ignores_term_and_keeps_a_finished_me
     assert failure.result["members"]["first"]["result"] == 7
     assert "rank 1 on " in failure.result["reason"]
     assert "got TERM" in log_of(task, "deaf")
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["(( JOB_RANK )) || exit 0; sleep 0.3; exit 7", "trap 'kill 0' EXIT; (( JOB_RANK )) && sleep 9; exit 7"],
+)
+def test_a_service_that_crashes_in_an_odd_way_is_still_the_culprit(local, command):
+    members = {
+        "server": {"command": command, "service": True, "tasks_per_node": 2},
+        "client": {"command": "sleep 2", "after": "server"},
+    }
+
+    assert failure_of(Task(local), members).member == "server"
+
+
+def test_a_services_helper_ranks_may_leave(local):
+    members = {
+        "server": {"command": f"(( JOB_RANK )) || {FOREVER}", "service": True, "tasks_per_node": 2},
+        "client": {"command": "sleep 5", "after": "server"},
+    }
+
+    assert Task(local).run(members)["state"] == "succeeded"
 
 
 def test_a_client_may_shut_its_server_down(local):
@@ -282,8 +307,13 @@ def test_on_slurm_colocated_members_are_a_plain_job_with_a_share_for_each(slurm,
 def test_on_slurm_a_group_is_one_heterogeneous_job(slurm, cluster):
     show = 'sleep 2; echo "\\"$SLURM_JOB_PARTITION $MASTER_PORT $NODE_RANK\\"" >"$JOB_RESULT_FILE"'
     members = {
-        "small": {"command": show, "partition": "small"},
-        "large": {"command": f"(( NODE_RANK )) || {{ {show}; }}", "nodes": 2, "gpus_per_node": 1},
+        "small": {"command": show, "partition": "small", "cpus_per_task": 4},
+        "large": {
+            "command": f"(( NODE_RANK )) || {{ {show}; }}",
+            "nodes": 2,
+            "gpus_per_node": 1,
+            "memory": "1G",
+        },
     }
 
     result = Task(slurm).run(members, time_limit="5m")

@@ -95,7 +95,8 @@ def step_flags(member: Member, site: Site, is_heterogeneous: bool) -> Flags:
             flags["gpus-per-node"] = str(spec.gpus_per_node)
         elif member.host or site.request.gpus_per_node:
             flags["gres"] = "none"
-    return {**flags, **srun_flags(spec)}
+    # A service's helper ranks may leave while it serves.
+    return {**flags, **srun_flags(spec), **({"wait": "0"} if member.service else {}), **spec.srun}
 
 
 def megabytes(size: int) -> int:
