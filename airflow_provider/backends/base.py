@@ -62,7 +62,6 @@ class Outputs:
     info: RunInfo | None = None
     # Why the job's result could not be fetched.
     trouble: str = ""
-    # Only a group has these.
     record: Record = field(default_factory=Record)
     members: Mapping[str, "Outputs"] = field(default_factory=dict)
 

@@ -3,6 +3,7 @@
 from airflow.sdk import Connection
 
 from airflow_provider.backends.base import Backend
+from airflow_provider.backends.containers.setup import ContainerSettings
 from airflow_provider.backends.local.backend import LocalBackend
 from airflow_provider.hooks.base import JobHook, roots
 
@@ -16,4 +17,4 @@ class LocalHook(JobHook):
 
     @classmethod
     def backend(cls, connection: Connection | None) -> Backend:
-        return LocalBackend(roots(cls._extras(connection) if connection else {}))
+        return LocalBackend(roots(cls._extras(connection) if connection else {}), ContainerSettings())

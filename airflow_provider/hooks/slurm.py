@@ -8,6 +8,7 @@ from typing import Any
 from airflow.sdk import Connection
 
 from airflow_provider.backends.base import Backend
+from airflow_provider.backends.containers.setup import ContainerSettings
 from airflow_provider.backends.shell.base import Shell
 from airflow_provider.backends.shell.process import ProcessShell
 from airflow_provider.backends.shell.ssh_settings import SshSettings
@@ -34,7 +35,7 @@ class SlurmHook(JobHook):
         if connection is None:
             raise InvalidJob("conn_id is empty. Name a connection of the type 'slurm' or 'ssh'.")
         extras = cls._extras(connection)
-        return SlurmBackend(_shell(connection, extras), roots(extras), _settings(extras))
+        return SlurmBackend(_shell(connection, extras), roots(extras), _settings(extras), ContainerSettings())
 
 
 def _shell(connection: Connection, extras: Mapping[str, Any]) -> Shell:

@@ -5,11 +5,14 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from airflow_provider.job.array import parse_array
 from airflow_provider.job.cloud import PlatformSecret, parse_json_object, parse_mounts, parse_platform_secret
 from airflow_provider.job.configs import parse_configs
+from airflow_provider.job.dependencies import parse_dependencies, parse_kind
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.flags import parse_flags
 from airflow_provider.job.launchers import Launcher
+from airflow_provider.job.outputs import parse_log_file, parse_patterns
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.values import (
     is_blank,
@@ -21,7 +24,13 @@ from airflow_provider.job.values import (
     parse_size,
     parse_text,
 )
-from airflow_provider.job.variables import JOB_VARIABLES, VARIABLE_NAME, parse_plain_line, without_markers
+from airflow_provider.job.variables import (
+    JOB_VARIABLES,
+    VARIABLE_NAME,
+    parse_path,
+    parse_plain_line,
+    without_markers,
+)
 
 # Linux refuses to start a process with a longer argument or variable.
 MAX_WORD_BYTES = 128 * 1024 - 1
@@ -131,13 +140,6 @@ def parse_names(field: str, value: object) -> str | None:
     return ",".join(filter(None, names)) or None
 
 
-def _directory(field: str, value: object) -> str:
-    path = _trimmed_line(field, value)
-    if re.search(r"(^|/)\$[A-Za-z_{]|^~[^/]", path):
-        raise InvalidJob(f"{field} is not expanded. Write {path!r} in full, or start with ~/.")
-    return path
-
-
 READERS: Mapping[str, Callable[[str, object], object]] = {
     "command": _command,
     "launcher": _launcher,
@@ -152,7 +154,8 @@ READERS: Mapping[str, Callable[[str, object], object]] = {
     "configs": parse_configs,
     "setup": _setup,
     "host_setup": _setup,
-    "checkpoint_dir": _directory,
+    "checkpoint_dir": parse_path,
+    "code_dir": parse_path,
     "copy_code": parse_bool,
     "max_resumes": partial(parse_count, minimum=0),
     "stop_signal": _signal,
@@ -168,6 +171,17 @@ READERS: Mapping[str, Callable[[str, object], object]] = {
     "srun": parse_flags,
     "image": _trimmed_line,
     "mounts": parse_mounts,
+    "container_runtime": _trimmed_line,
+    "measure_gpus": parse_bool,
+    "array": parse_array,
+    "max_running": parse_count,
+    "max_failed": partial(parse_count, minimum=0),
+    "depends_on_jobs": parse_dependencies,
+    "dependency_type": parse_kind,
+    "log_file": parse_log_file,
+    "stderr_file": parse_log_file,
+    "fetch": parse_patterns,
+    "fetch_to": _trimmed_line,
     "custom_spec": parse_json_object,
     # DGX Cloud
     "project": _trimmed_line,

@@ -12,7 +12,7 @@ from airflow_provider.job.variables import parse_plain_line
 # True is a bare flag. False switches off one that we or the connection would pass.
 Flags = Mapping[str, str | bool]
 
-_KEPT_LOG = "the job's output goes to job.log in its run directory, and from there to the task log"
+_KEPT_LOG = "the task log needs the job's output; for copies of it, use log_file and stderr_file"
 _NO_JOB = "it would leave no job to watch"
 _RESERVED_BY_BOTH = {
     "output": _KEPT_LOG,
@@ -25,7 +25,7 @@ _RESERVED_BY_BOTH = {
 _RESERVED = {
     "sbatch": {
         **_RESERVED_BY_BOTH,
-        "array": "a task watches one job; map the task with .expand()",
+        "array": "use array",
         "wrap": "use command",
         "wait": "the task waits for the job already",
         "quiet": "it would hide the job's id",
@@ -37,6 +37,7 @@ _RESERVED = {
 _SPELLED_IN_FULL = (
     "account",
     "cpus-per-task",
+    "dependency",
     "export",
     "gpus",
     "gpus-per-node",

@@ -29,6 +29,13 @@ GROUP_ONLY = (
     "start_timeout",
     "stop_grace",
     "job_name_prefix",
+    "depends_on_jobs",
+    "dependency_type",
+    "fetch",
+    "fetch_to",
+    "array",
+    "max_running",
+    "max_failed",
 )
 # These choose the nodes, which a colocated member takes as they are.
 _PLACEMENT = (

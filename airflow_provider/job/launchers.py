@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import PurePosixPath
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.values import (
@@ -21,6 +21,8 @@ from airflow_provider.job.variables import job_var
 _ENDS_IN_PORT = re.compile(r":([0-9]+|<[^<>]+>)$")  # A number, or a job_var().
 # torchrun counts the node's devices itself.
 _DEVICE_KINDS = ("auto", "cpu", "gpu", "xpu")
+
+Place = Literal["slurm", "local", "cloud"]
 
 
 class Launcher(ABC):
@@ -39,6 +41,9 @@ class Launcher(ABC):
     @abstractmethod
     def check_command(self, command: str | Sequence[str]) -> None:
         """Raise InvalidJob for a command that this launcher cannot start."""
+
+    def check_place(self, place: Place) -> None:  # noqa: B027 - most launchers work anywhere
+        """Raise InvalidJob, with the reason, if it cannot work there."""
 
 
 @dataclass(frozen=True)

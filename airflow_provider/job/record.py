@@ -10,6 +10,7 @@ SECONDS_PER_HOUR = 3600
 SIGNAL_EXIT_BASE = 128
 _CUT_SHORT = {
     "stopped": (State.TIMED_OUT, "it got the stop signal before its time limit and made no JOB_DONE_FILE"),
+    "unfinished": (State.TIMED_OUT, "it ended before its run had finished"),
     "timeout": (State.TIMED_OUT, "it reached its time limit"),
     "preempted": (State.PREEMPTED, "it was preempted"),
     "node_failed": (State.NODE_FAILED, "one of its nodes failed"),
@@ -34,6 +35,8 @@ class Attempt:
 
     start: Fields
     events: Mapping[str, Fields] = field(default_factory=dict)
+    # Measurements, which say nothing of the outcome.
+    notes: Mapping[str, Fields] = field(default_factory=dict)
     # The events of a group's members, each with its own "start".
     members: Mapping[str, Mapping[str, Fields]] = field(default_factory=dict)
 
@@ -81,7 +84,8 @@ class Record:
     def of_member(self, name: str) -> "Record":
         """A member's part in the group's last attempt, as if it were a job of its own."""
         events = dict(self.attempts[-1].members.get(name, {})) if self.attempts else {}
-        return Record(attempts=(Attempt(events.pop("start", {}), events),) if events else ())
+        notes = {kind[1:]: events.pop(kind) for kind in list(events) if kind.startswith("+")}
+        return Record(attempts=(Attempt(events.pop("start", {}), events, notes),) if events else ())
 
     def gpu_hours(self, seconds_if_unknown: int = 0) -> float:
         """`seconds_if_unknown` stands in for a last attempt that was killed before it could write."""
@@ -161,6 +165,8 @@ def parse_record(submitted: str, cancelled: str, record: str) -> Record:
             attempts.append(Attempt(values))
         elif attempts and event.startswith("@"):
             attempts[-1] = _with_member_event(attempts[-1], event, values)
+        elif attempts and event.startswith("+"):
+            attempts[-1] = replace(attempts[-1], notes={**attempts[-1].notes, event[1:]: values})
         elif attempts and event:
             attempts[-1] = replace(attempts[-1], events={**attempts[-1].events, event: values})
     kind, _, reason = cancelled.strip().partition(" ")

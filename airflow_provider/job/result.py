@@ -26,7 +26,14 @@ class JobResult(TypedDict):
     gpu_hours: float
     commit: str | None
     code_digest: str | None
+    gpu_usage: NotRequired[dict[str, float]]
+    elements: NotRequired[list["ElementResult"]]
     members: NotRequired[dict[str, "JobResult"]]
+
+
+class ElementResult(JobResult):
+    index: int
+    params: Any
 
 
 class JobFailed(GpuJobsError):

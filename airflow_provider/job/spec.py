@@ -8,17 +8,20 @@ from dataclasses import dataclass, field, fields
 from datetime import timedelta
 from typing import Any
 
+from airflow_provider.job.array import Array
 from airflow_provider.job.cloud import Mounts, PlatformSecret
+from airflow_provider.job.dependencies import Dependency
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.flags import Flags
-from airflow_provider.job.launchers import Launcher
+from airflow_provider.job.launchers import Launcher, Place
 from airflow_provider.job.member import Member
+from airflow_provider.job.outputs import FilePattern
 
 DEFAULT_STOP_SIGNAL = "TERM"
 DEFAULT_STOP_GRACE = timedelta(minutes=2)
 
 # These steer the watching, so a change to one is no reason to replace a running job.
-_FOR_THE_WATCHER = ("max_resumes", "stall_timeout", "pending_timeout")
+_FOR_THE_WATCHER = ("max_resumes", "stall_timeout", "pending_timeout", "fetch", "fetch_to")
 _ARGUMENT_FOR_FLAG = {
     "nodes": "nodes",
     "gpus-per-node": "gpus_per_node",
@@ -29,6 +32,7 @@ _ARGUMENT_FOR_FLAG = {
     "account": "account",
     "partition": "partition",
     "qos": "qos",
+    "dependency": "depends_on_jobs",
 }
 
 
@@ -70,6 +74,18 @@ class JobSpec:
     srun: Flags = field(default_factory=dict)
     image: str | None = None
     mounts: Mounts = ()
+    container_runtime: str | None = None
+    measure_gpus: bool = False
+    code_dir: str | None = None
+    array: Array | None = None
+    max_running: int | None = None
+    max_failed: int = 0
+    depends_on_jobs: tuple[Dependency, ...] = ()
+    dependency_type: str = "afterok"
+    log_file: str | None = None
+    stderr_file: str | None = None
+    fetch: tuple[FilePattern, ...] = ()
+    fetch_to: str | None = None
     custom_spec: Mapping[str, Any] = field(default_factory=dict)
     # DGX Cloud
     project: str | None = None
@@ -95,11 +111,30 @@ class JobSpec:
             )
         if self.stop_grace and self.time_limit and self.stop_grace >= self.time_limit:
             raise InvalidJob(f"stop_grace ({self.stop_grace}) must be shorter than time_limit.")
+        if self.array and self.stall_timeout:
+            raise InvalidJob("stall_timeout watches one log, and an array has many. Use time_limit.")
+        if self.array and self.array.max_running and self.max_running:
+            raise InvalidJob("max_running and the % of array set the same thing. Keep one.")
         if both := sorted(self.env.keys() & self.secrets.keys()):
             raise InvalidJob(f"{both[0]} is in both env and secrets. Keep one.")
         for flag, argument in _ARGUMENT_FOR_FLAG.items():
-            if self.sbatch.get(flag) and getattr(self, argument) is not None:
+            if self.sbatch.get(flag) and getattr(self, argument) not in (None, ()):
                 raise InvalidJob(f"sbatch[{flag!r}] and {argument} set the same thing. Keep {argument}.")
+
+    def check_whole(self) -> None:
+        """For arguments that need each other. Any of them may be a template until the task runs."""
+        if bool(self.fetch) != bool(self.fetch_to):
+            raise InvalidJob(
+                "fetch and fetch_to go together: the patterns, and where the files go. Set both."
+            )
+        for name in ("max_running", "max_failed"):
+            if getattr(self, name) and not self.array:
+                raise InvalidJob(f"{name} counts the elements of an array. Set array, or drop it.")
+
+    def check_launchers(self, place: Place) -> None:
+        for part in self.parts:
+            if part.launcher:
+                part.launcher.check_place(place)
 
     def check_detached(self) -> None:
         for name in _FOR_THE_WATCHER:

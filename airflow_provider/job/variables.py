@@ -6,7 +6,7 @@ import secrets
 import shlex
 
 from airflow_provider.job.errors import InvalidJob
-from airflow_provider.job.values import parse_line
+from airflow_provider.job.values import parse_line, parse_text
 
 JOB_VARIABLES = (
     "JOB_RUN_DIR",
@@ -17,6 +17,8 @@ JOB_VARIABLES = (
     "JOB_METRICS_FILE",
     "JOB_CHECKPOINT_DIR",
     "JOB_ATTEMPT",
+    "JOB_INDEX",
+    "JOB_PARAMS_FILE",
     "JOB_RANK",
     "JOB_LOCAL_RANK",
     "MASTER_ADDR",
@@ -74,6 +76,13 @@ def without_markers(field: str, text: str) -> str:
 
 def parse_plain_line(field: str, value: object) -> str:
     return without_markers(field, parse_line(field, value))
+
+
+def parse_path(field: str, value: object) -> str:
+    path = parse_plain_line(field, parse_text(field, value).strip())
+    if re.search(r"(^|/)\$[A-Za-z_{]|^~[^/]", path):
+        raise InvalidJob(f"{field} is not expanded. Write {path!r} in full, or start with ~/.")
+    return path
 
 
 def _disarmed(text: str) -> str:

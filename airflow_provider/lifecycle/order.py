@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from airflow_provider.backends.base import Backend
+from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.identity import Owner
 from airflow_provider.job.spec import JobSpec, fingerprint
 from airflow_provider.job.values import DEFAULT_POLL_SECONDS
@@ -24,6 +25,9 @@ class Order:
     poll_interval: float = DEFAULT_POLL_SECONDS
 
     def __post_init__(self) -> None:
+        self.spec.check_whole()
+        if self.spec.code_dir and self.code:
+            raise InvalidJob("code ships files, and code_dir names some that are there already. Keep one.")
         if self.detached:
             self.spec.check_detached()
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from airflow_provider.backends.base import Backend, Outputs
+from airflow_provider.job.gpu_usage import gpu_usage
 from airflow_provider.job.group_record import culprit_of, member_status
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.layout import RunInfo
@@ -75,7 +76,12 @@ def _add_members(
     for member in members:
         name, info = member.name, outputs.info and outputs.info.of_member(member)
         own_status = member_status(name, status, record, culprit)
-        own_outputs = replace(outputs.members.get(name, Outputs()), info=info, trouble=outputs.trouble)
+        own_outputs = replace(
+            outputs.members.get(name, Outputs()),
+            info=info,
+            trouble=outputs.trouble,
+            record=record.of_member(name),
+        )
         result["members"][name] = own = _result(log_of(job, name), own_status, own_outputs, read_secret)
         if name == culprit:
             message = failure_message(
@@ -92,7 +98,10 @@ def _result(job: JobRef, status: JobStatus, outputs: Outputs, read_secret: ReadS
     if outputs.trouble and status.state is State.SUCCEEDED:
         complaint = f"JOB_RESULT_FILE was left out: {outputs.trouble}"
         log.warning("%s", complaint)
-    return job_result(job, replace(status, reason=status.reason or complaint), outputs.info, own_result)
+    result = job_result(job, replace(status, reason=status.reason or complaint), outputs.info, own_result)
+    if usage := gpu_usage(outputs.record):
+        result["gpu_usage"] = usage
+    return result
 
 
 def _is_permanent(status: JobStatus) -> bool:

@@ -63,6 +63,20 @@ class BaseJobOperator(SteppingOperator):
         "stop_grace",
         "stall_timeout",
         "pending_timeout",
+        "code_dir",
+        "image",
+        "mounts",
+        "container_runtime",
+        "measure_gpus",
+        "array",
+        "max_running",
+        "max_failed",
+        "depends_on_jobs",
+        "dependency_type",
+        "log_file",
+        "stderr_file",
+        "fetch",
+        "fetch_to",
         "deferrable",
         "poll_interval",
         "wait_for_completion",
@@ -94,6 +108,20 @@ class BaseJobOperator(SteppingOperator):
         stop_grace: timedelta | str | None = None,
         stall_timeout: timedelta | str | None = None,
         pending_timeout: timedelta | str | None = None,
+        code_dir: str | None = None,
+        image: str | None = None,
+        mounts: Sequence[str | Mapping[str, Any]] | None = None,
+        container_runtime: str | None = None,
+        measure_gpus: bool | str | None = None,
+        array: str | range | Sequence[Mapping[str, Any]] | XComArg | None = None,
+        max_running: Count | None = None,
+        max_failed: Count | None = None,
+        depends_on_jobs: Any = None,
+        dependency_type: str | None = None,
+        log_file: str | None = None,
+        stderr_file: str | None = None,
+        fetch: str | Sequence[str] | None = None,
+        fetch_to: str | None = None,
         deferrable: bool | str = True,
         poll_interval: Duration = 10,
         wait_for_completion: bool | str = True,
@@ -122,6 +150,20 @@ class BaseJobOperator(SteppingOperator):
         self.stop_grace = stop_grace
         self.stall_timeout = stall_timeout
         self.pending_timeout = pending_timeout
+        self.code_dir = code_dir
+        self.image = image
+        self.mounts = mounts
+        self.container_runtime = container_runtime
+        self.measure_gpus = measure_gpus
+        self.array = array
+        self.max_running = max_running
+        self.max_failed = max_failed
+        self.depends_on_jobs = depends_on_jobs
+        self.dependency_type = dependency_type
+        self.log_file = log_file
+        self.stderr_file = stderr_file
+        self.fetch = fetch
+        self.fetch_to = fetch_to
         self.deferrable = deferrable
         self.poll_interval = poll_interval
         self.wait_for_completion = wait_for_completion
@@ -160,5 +202,7 @@ class BaseJobOperator(SteppingOperator):
                 check(name, known[name])
         fields = read_arguments({name: value for name, value in known.items() if name in READERS})
         spec = JobSpec(**{"command": "true", **fields})
+        if known.keys() == arguments.keys():
+            spec.check_whole()
         if not parse_switch("wait_for_completion", known.get("wait_for_completion")):
             spec.check_detached()

@@ -7,18 +7,14 @@ from airflow_provider.operators.base import BaseJobOperator
 
 
 class CloudArguments(BaseJobOperator):
-    template_fields: Sequence[str] = (*BaseJobOperator.template_fields, "image", "mounts", "custom_spec")
+    template_fields: Sequence[str] = (*BaseJobOperator.template_fields, "custom_spec")
 
     def __init__(
         self,
         *,
-        image: str | None = None,
-        mounts: Sequence[str | Mapping[str, Any]] | None = None,
         custom_spec: Mapping[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.image = image
-        self.mounts = mounts
         self.custom_spec = custom_spec
         self._check_early()

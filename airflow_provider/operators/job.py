@@ -10,8 +10,7 @@ from airflow_provider.operators.slurm import SlurmArguments
 class JobOperator(SlurmArguments, DGXCloudArguments, LeptonArguments):
     """Takes its backend from the type of its connection, and this machine if it has none.
 
-    It accepts the arguments of every backend. Each backend uses its own and passes over the others,
-    except `image` and `mounts`: a job must not silently run without its container.
+    It accepts the arguments of every backend. Each backend uses its own and passes over the others.
     """
 
     template_fields: Sequence[str] = tuple(

@@ -50,6 +50,13 @@ class CloudBackend(Backend):
         return f"{self._platform.describe(self._roots.root_dir)} {self._mover.describe()}"
 
     def check(self, spec: JobSpec) -> None:
+        spec.check_launchers("cloud")
+        if spec.array:
+            raise InvalidJob("array works on Slurm and locally. On a cloud, map the task with .expand().")
+        if spec.fetch:
+            raise InvalidJob(
+                "fetch cannot reach a cloud's volume. Use JOB_RESULT_FILE, or upload in the job."
+            )
         request.check_size(spec)
         launches.check_each(spec, self._check_pod)
 

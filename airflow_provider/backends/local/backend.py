@@ -7,6 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from airflow_provider.backends.base import Submission
+from airflow_provider.backends.containers.setup import Containers, ContainerSettings
 from airflow_provider.backends.rundir import reading
 from airflow_provider.backends.rundir.backend import RunDirBackend
 from airflow_provider.backends.runner.render import (
@@ -36,8 +37,9 @@ done
 class LocalBackend(RunDirBackend):
     lost_after = timedelta(seconds=5)
 
-    def __init__(self, roots: Roots) -> None:
-        super().__init__(ProcessShell(), roots)
+    def __init__(self, roots: Roots, containers: ContainerSettings) -> None:
+        shell = ProcessShell()
+        super().__init__(shell, roots, Containers("local", shell, containers))
 
     def describe(self) -> str:
         self._shell.check("type flock setsid >/dev/null", doing="find the programs of util-linux")

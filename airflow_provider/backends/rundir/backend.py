@@ -4,6 +4,7 @@ import posixpath
 import shlex
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from enum import IntEnum
 
 from airflow_provider.backends.base import (
@@ -17,6 +18,7 @@ from airflow_provider.backends.base import (
     Submission,
     Upload,
 )
+from airflow_provider.backends.containers.setup import Containers
 from airflow_provider.backends.rundir import inventory, reading
 from airflow_provider.backends.runner.files import archive, run_files, secret_files, show_scripts
 from airflow_provider.backends.runner.render import render
@@ -43,7 +45,8 @@ class SubmitExit(IntEnum):
 
 
 class RunDirBackend(Backend):
-    def __init__(self, shell: Shell, roots: Roots) -> None:
+    def __init__(self, shell: Shell, roots: Roots, containers: Containers) -> None:
+        self._containers = containers
         self._shell = shell
         self._roots = roots
         self._store = CodeStore(shell, roots.root_dir)
@@ -66,11 +69,11 @@ class RunDirBackend(Backend):
         """Stop a job whose run is already marked as cancelled."""
 
     def check(self, spec: JobSpec) -> None:
-        for name in ("image", "mounts"):
-            if any(getattr(part, name) for part in spec.parts):
-                raise InvalidJob(
-                    f"{name} works only on the clouds, and this job would run without it. Drop it."
-                )
+        spec.check_launchers(self._containers.place)
+        self._containers.resolve(spec)
+        for directory in {part.code_dir for part in spec.parts if part.code_dir}:
+            if self._shell.run(f"[[ -d {shell_path(directory)} ]]").exit_code:
+                raise InvalidJob(f"code_dir {directory} is no directory on {self._shell.label}. Correct it.")
         if held := next(iter(spec.platform_secrets), None):
             raise InvalidJob(f"secrets[{held!r}] names a cloud's secret. Here it must be a Variable's key.")
 
@@ -90,7 +93,9 @@ class RunDirBackend(Backend):
         return self._absolute(chosen or owner.checkpoint_path, start=root)
 
     def submit(self, submission: Submission) -> str:
+        submission = replace(submission, spec=self._containers.resolve(submission.spec))
         files = run_files(submission, self.job_script(submission), self.member_scripts(submission))
+        files |= self._containers.files(submission)
         show_scripts(submission, files)
         files |= secret_files(submission)
         reply = self._shell.run(self._submit_script(submission), [archive(files)], timeout=_SUBMIT_TIMEOUT)

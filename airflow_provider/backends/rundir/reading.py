@@ -49,7 +49,7 @@ rm -f secrets.sh members/*/secrets.sh
 touch state/closed
 field() {{ base64 -w0; printf ' '; }}
 field <run.json || printf ' '
-if [[ -d members ]]; then field <state/record; fi
+field <state/record
 echo
 for part in . members/*; do
     printf '%s ' "${{part##*/}}"

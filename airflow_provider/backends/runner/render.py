@@ -1,6 +1,7 @@
 """Fill the templates of a run's scripts."""
 
 import math
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,9 +10,11 @@ from functools import cache
 import jinja2
 
 from airflow_provider.backends.base import Submission
+from airflow_provider.backends.shell.base import shell_path
 from airflow_provider.backends.store.scripts import VERIFY_CODE
 from airflow_provider.job.layout import RunLayout
 from airflow_provider.job.member import Member
+from airflow_provider.job.outputs import LOG_PATTERNS
 from airflow_provider.job.sites import sites_of
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.variables import member_variable, shell_word
@@ -40,8 +43,19 @@ def _environment() -> jinja2.Environment:
         comment_start_string="<#",
         comment_end_string="#>",
     )
-    environment.filters.update(quote=shlex.quote, word=shell_word)
+    environment.filters.update(quote=shlex.quote, word=shell_word, path=shell_path, log_path=_log_path)
     return environment
+
+
+def _log_path(pattern: str) -> str:
+    """A shell word for a log_file. A relative one starts at the run directory."""
+    start = '"$HOME"/' if pattern.startswith("~/") else "" if pattern.startswith("/") else '"$JOB_RUN_DIR"/'
+    pieces = re.split(r"%(.)", pattern.removeprefix("~/"))
+    return start + "".join(
+        f'"${LOG_PATTERNS[piece]}"' if index % 2 and piece != "%" else shlex.quote(piece)
+        for index, piece in enumerate(pieces)
+        if piece
+    )
 
 
 def render(template: str, **values: object) -> str:
@@ -72,7 +86,7 @@ def member_script(template: str, submission: Submission, member: Member, **value
         "JOB_CODE_DIR": f"{group.variables['JOB_CODE_DIR']}/{member.code_dir}".rstrip("/"),
         "JOB_CHECKPOINT_DIR": f"{submission.info.checkpoint_dir}/{member.name}",
     }
-    return render(template, spec=member.spec, member=member, variables=variables, **values)
+    return render(template, spec=member.spec, member=member, layout=group, variables=variables, **values)
 
 
 def supervised_member_script(submission: Submission, member: Member, gpu_slice: GpuSlice | None) -> str:

@@ -11,7 +11,7 @@ stop_at() {
     report stopped
     echo "The time limit is near: sending SIG$signal."
     while IFS=$'/:\t ' read -r _ _ pid _ _ parent; do
-        [[ $pid == "$timer" || $pid == "$relay" ]] || children[$parent]+=" $pid"
+        [[ $pid == "$timer" || " $relay ${copiers[*]} " == *" $pid "* ]] || children[$parent]+=" $pid"
     done < <(grep -sH '^PPid:' /proc/[0-9]*/status)
     local -a targets
     mapfile -t targets < <(listeners_below $$ "$(kill -l "$signal")")

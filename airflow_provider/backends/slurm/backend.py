@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from airflow_provider.backends.base import Submission
+from airflow_provider.backends.containers.setup import Containers, ContainerSettings
 from airflow_provider.backends.rundir import reading
 from airflow_provider.backends.rundir.backend import RunDirBackend
 from airflow_provider.backends.runner.render import KILL_WAIT_SECONDS, job_script, member_script
@@ -50,12 +51,14 @@ class _Sighting:
 
 
 class SlurmBackend(RunDirBackend):
-    def __init__(self, shell: Shell, roots: Roots, settings: SlurmSettings) -> None:
+    def __init__(
+        self, shell: Shell, roots: Roots, settings: SlurmSettings, containers: ContainerSettings
+    ) -> None:
         if re.search(r"[%\\]", roots.root_dir):
             raise InvalidJob("root_dir cannot hold '%' or '\\', which Slurm rewrites in a log's path.")
-        super().__init__(shell, roots)
         self._settings = settings
         self._commands = Commands(settings)
+        super().__init__(shell, roots, Containers("slurm", shell, containers, self._commands.log_in()))
         self.lost_after = settings.lost_after
 
     def describe(self) -> str:

@@ -55,6 +55,10 @@ class Commands:
     def version(self) -> str:
         return f"{self._find_slurm()}\nsinfo --version && {self._squeue('--noheader')} >/dev/null"
 
+    def log_in(self) -> str:
+        """Takes on the environment that a job inherits."""
+        return self._find_slurm(always_log_in=True)
+
     def queue(self, other_ids: Collection[str]) -> str:
         """All of this user's jobs in one call. Jobs of other users need a second."""
         options = f"--all --noheader --states=all --Format={shlex.quote(QUEUE_FORMAT)}"
@@ -90,7 +94,7 @@ class Commands:
         return f"""
 start_job() {{
     local answer directory=$PWD
-    {self._find_slurm(always_log_in=True)}
+    {self.log_in()}
     unset {" ".join(unset)}
     cd "$directory" || return
     answer=$(timeout --verbose 300 sbatch{self._clusters} --parsable job.sh </dev/null) || return

@@ -1,0 +1,1 @@
+"""Containers on Slurm and on this machine."""

@@ -1,0 +1,78 @@
+"""Job arrays: which elements there are, and what each is given."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+
+from airflow_provider.job.cloud import parse_json_object
+from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.values import MEGABYTE, parse_count
+
+MAX_ELEMENTS = 10_000
+MAX_PARAMS_BYTES = 16 * MEGABYTE
+_RANGE = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([0-9]{1,7}))?)?")
+
+
+@dataclass(frozen=True)
+class Array:
+    indices: tuple[int, ...]
+    max_running: int | None = None
+    # JSON, by index. Slurm's syntax gives none.
+    params: tuple[str, ...] = ()
+
+    def params_of(self, index: int) -> str:
+        return self.params[index] if self.params else "{}"
+
+
+def parse_array(field: str, value: object) -> Array:
+    if isinstance(value, range):
+        return Array(_checked(field, [value]))
+    if isinstance(value, list | tuple):
+        return _sweep(field, value)
+    if not isinstance(value, str):
+        # To Slurm, 10 is the one element 10. Few who write it mean that.
+        raise InvalidJob(f"{field} must be text such as '0-9%2', or a list of dicts, not {value!r}.")
+    ranges, has_limit, limit = "".join(value.split()).partition("%")
+    return Array(parse_indices(field, ranges), parse_count(f"The % of {field}", limit) if has_limit else None)
+
+
+def parse_indices(field: str, text: str) -> tuple[int, ...]:
+    ranges = []
+    for part in text.split(","):
+        match = _RANGE.fullmatch(part)
+        if not match or int(match[2] or match[1]) < int(match[1]) or int(match[3] or 1) == 0:
+            raise InvalidJob(
+                f"{field} holds {part[:80]!r}. Write indices as in '0-99', '1,3,5' or '0-15:4%2'. If a "
+                "template should give a list, set render_template_as_native_obj=True on the DAG."
+            )
+        ranges.append(range(int(match[1]), int(match[2] or match[1]) + 1, int(match[3] or 1)))
+    return _checked(field, ranges)
+
+
+def format_indices(indices: Iterable[int]) -> str:
+    runs = (
+        [index for _, index in run] for _, run in groupby(enumerate(sorted(indices)), lambda p: p[1] - p[0])
+    )
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _checked(field: str, ranges: list[range]) -> tuple[int, ...]:
+    if not 0 < sum(map(len, ranges)) <= MAX_ELEMENTS:
+        raise InvalidJob(f"{field} must have from 1 to {MAX_ELEMENTS:,} elements.")
+    indices = tuple(sorted({index for each in ranges for index in each}))
+    if indices[0] < 0:
+        raise InvalidJob(f"{field} cannot have a negative index.")
+    return indices
+
+
+def _sweep(field: str, items: list[object] | tuple[object, ...]) -> Array:
+    indices = _checked(field, [range(len(items))])
+    for index, item in enumerate(items):
+        if not isinstance(item, Mapping):
+            raise InvalidJob(f"{field}[{index}] must be a dict, such as {{'lr': 0.1}}, not {item!r}.")
+    params = tuple(json.dumps(parse_json_object(f"{field}[{i}]", item)) for i, item in enumerate(items))
+    if sum(map(len, params)) > MAX_PARAMS_BYTES:
+        raise InvalidJob(f"{field} holds more than 16 MB. Ship large inputs with code=.")
+    return Array(indices, params=params)
