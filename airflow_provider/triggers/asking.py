@@ -1,7 +1,7 @@
 """Put questions to Airflow from a trigger, on threads of our own.
 
-Airflow logs through the loop's default threads before it calls `on_kill`, and drops that call if the line
-takes a second. If our questions held those threads, a job whose task was marked failed would run on.
+Airflow logs through the loop's default threads before it calls any trigger's `on_kill`, and drops that call
+if the line takes a second. So our questions must not hold those threads.
 """
 
 import asyncio

@@ -14,7 +14,8 @@ from airflow_provider.job.status import Cancellation
 from airflow_provider.job.stored import to_json
 from airflow_provider.job.values import DEFAULT_POLL_SECONDS
 from airflow_provider.lifecycle.lookout import Probe
-from airflow_provider.lifecycle.steps import Watch
+from airflow_provider.lifecycle.steps import Ending, Watch
+from airflow_provider.triggers.asking import ask
 from airflow_provider.triggers.relay import Relay
 from airflow_provider.triggers.settling import settle_seconds
 from airflow_provider.triggers.watcher import watcher_for
@@ -49,6 +50,7 @@ class JobTrigger(BaseTrigger):
             conn_id, job, poll_interval, relay_log, owns_job, queued_at, pending_timeout, stall_timeout
         )
         self._has_fired = False
+        self._kill: asyncio.Task[None] | None = None
 
     @classmethod
     def for_watch(cls, watch: Watch) -> Self:
@@ -58,10 +60,15 @@ class JobTrigger(BaseTrigger):
         return f"{type(self).__module__}.{type(self).__name__}", _arguments(self._watch)
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        following = asyncio.create_task(Relay(self, self._watch).follow())
+        following = asyncio.create_task(self._follow())
         try:
             await asyncio.sleep(settle_seconds(self))
             await asyncio.wait([following])
+        except asyncio.CancelledError as cancel:
+            # Only a kill has a message. Airflow drops on_kill if its own log line before it is slow.
+            if cancel.args and not self._has_timed_out:
+                self._start_kill()
+            raise
         finally:
             following.cancel()
         event = TriggerEvent(to_json(following.result()))
@@ -69,23 +76,35 @@ class JobTrigger(BaseTrigger):
         yield event
 
     async def on_kill(self) -> None:
-        if self._has_fired or not self._watch.owns_job:
+        self._start_kill()
+        if self._kill:
+            await asyncio.shield(self._kill)
+
+    @property
+    def _has_timed_out(self) -> bool:
+        deadline = getattr(self, "timeout_after", None)
+        return deadline is not None and deadline.timestamp() < time.time()
+
+    def _start_kill(self) -> None:
+        if self._kill or self._has_fired or not self._watch.owns_job:
             return
         # Airflow interrupts on_kill and closes the log within a second. So this is said before it is known,
         # and the work goes on in a task of its own.
         job = self._watch.job.job_id or self._watch.job.name
         self.log.info("Job %s will be cancelled, unless another triggerer has taken it over.", job)
-        kill = asyncio.create_task(self._cancel_unless_moved())
-        _kills.add(kill)
-        kill.add_done_callback(_kills.discard)
-        await asyncio.shield(kill)
+        self._kill = asyncio.create_task(self._cancel_unless_moved())
+        _kills.add(self._kill)
+        self._kill.add_done_callback(_kills.discard)
+
+    async def _follow(self) -> Ending:
+        return await Relay(self, self._watch).follow()
 
     async def _cancel_unless_moved(self) -> None:
         """Airflow also kills a trigger that it moves to another triggerer."""
         if (ti := self.task_instance) is None:
             return
         try:
-            state = await asyncio.to_thread(task_state, ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
+            state = await ask(task_state, ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
             is_moved = await self._is_moved(state)
         except AirflowRuntimeError as error:
             self.log.warning("The job is left running, as the task's state is unknown: %s", error)

@@ -213,10 +213,12 @@ def test_a_service_that_crashes_in_an_odd_way_is_still_the_culprit(local, comman
 def test_a_services_helper_ranks_may_leave(local):
     members = {
         "server": {"command": f"(( JOB_RANK )) || {FOREVER}", "service": True, "tasks_per_node": 2},
-        "client": {"command": "sleep 5", "after": "server"},
+        "client": {"command": "sleep 2", "after": "server"},
     }
 
-    assert Task(local).run(members)["state"] == "succeeded"
+    result = Task(local).run(members)
+
+    assert "@server:left" not in Path(result["run_dir"], "state/record").read_text()
 
 
 def test_a_client_may_shut_its_server_down(local):

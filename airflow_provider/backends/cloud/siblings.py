@@ -61,9 +61,10 @@ class Siblings:
         cause = self.platform.explain(broken)
         printed = " ".join(entry.story.part().last_output(_QUOTED_BYTES).decode(errors="replace").split())
         details = "; ".join(filter(None, [cause.reason, printed]))
+        is_lost = status.state is State.NODE_FAILED or entry.story.was_interrupted
         return replace(
             status,
-            state=cause.state or (State.NODE_FAILED if status.state is State.NODE_FAILED else State.FAILED),
+            state=cause.state or (State.NODE_FAILED if is_lost else State.FAILED),
             reason=f"the workload {broken.name} failed{f' ({details})' if details else ''}",
             failed_site=names.site_of(broken.name),
         )

@@ -55,6 +55,8 @@ class Story:
     is_complete: bool = False
     # A group's other workload gave up waiting for the first.
     was_alone: bool = False
+    # It was told to stop, or was started again, while its group ran.
+    was_interrupted: bool = False
     last_seen_at: int = 0
     record: Record = field(default_factory=Record)
     # By member. The job's own has no name.
@@ -88,6 +90,8 @@ class Story:
                 self.parts, self.has_begun, self.is_complete = {}, True, False
             case "duplicate":
                 self.is_duplicate = self.is_complete = True
+            case "interrupted":
+                self.was_interrupted = True
             case "alone":
                 self.was_alone = True
             case "alive" if value.isdigit() and len(value) < 20:
