@@ -55,13 +55,13 @@ class Siblings:
     def _blame(self, status: JobStatus, broken: Workload) -> JobStatus:
         entry = self.library.entry(broken)
         entry.catch_up(self.platform, broken)
-        if entry.story.was_alone:
+        if entry.story.why_it_left == "alone":
             reason = "its workload did not start within start_timeout"
             return replace(status, state=State.FAILED, reason=reason, failed_site=0)
         cause = self.platform.explain(broken)
         printed = " ".join(entry.story.part().last_output(_QUOTED_BYTES).decode(errors="replace").split())
         details = "; ".join(filter(None, [cause.reason, printed]))
-        is_lost = status.state is State.NODE_FAILED or entry.story.was_interrupted
+        is_lost = status.state is State.NODE_FAILED or entry.story.why_it_left == "interrupted"
         return replace(
             status,
             state=cause.state or (State.NODE_FAILED if is_lost else State.FAILED),

@@ -53,10 +53,8 @@ class Story:
     has_begun: bool = False
     is_duplicate: bool = False
     is_complete: bool = False
-    # A group's other workload gave up waiting for the first.
-    was_alone: bool = False
-    # It was told to stop, or was started again, while its group ran.
-    was_interrupted: bool = False
+    # Of a group's other workload: "alone" if the first never came, "interrupted" if it was stopped.
+    why_it_left: str = ""
     last_seen_at: int = 0
     record: Record = field(default_factory=Record)
     # By member. The job's own has no name.
@@ -90,10 +88,8 @@ class Story:
                 self.parts, self.has_begun, self.is_complete = {}, True, False
             case "duplicate":
                 self.is_duplicate = self.is_complete = True
-            case "interrupted":
-                self.was_interrupted = True
-            case "alone":
-                self.was_alone = True
+            case "alone" | "interrupted":
+                self.why_it_left = kind
             case "alive" if value.isdigit() and len(value) < 20:
                 self.last_seen_at = int(value)
             case "record":
