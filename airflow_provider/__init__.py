@@ -9,7 +9,16 @@ if TYPE_CHECKING:
     from airflow_provider.hooks.lepton import LeptonHook
     from airflow_provider.hooks.local import LocalHook
     from airflow_provider.hooks.slurm import SlurmHook
-    from airflow_provider.job.launchers import Torchrun
+    from airflow_provider.job.errors import InvalidJob
+    from airflow_provider.job.launchers import (
+        FaultTolerant,
+        Launcher,
+        Mpi,
+        Nsight,
+        RayCluster,
+        TemplateLauncher,
+        Torchrun,
+    )
     from airflow_provider.job.readiness import Delay, Http, LogLine, Port
     from airflow_provider.job.result import JobFailed
     from airflow_provider.job.variables import job_var
@@ -36,12 +45,15 @@ _MODULES = {
     "DGXCloudJobOperator": "operators.dgx_cloud",
     "DGXCloudJobTrigger": "triggers.dgx_cloud",
     "Delay": "job.readiness",
+    "FaultTolerant": "job.launchers",
     "GitCode": "packaging.sources",
     "Http": "job.readiness",
+    "InvalidJob": "job.errors",
     "JobFailed": "job.result",
     "JobGroup": "groups.group",
     "JobOperator": "operators.job",
     "JobSensor": "sensors.job",
+    "Launcher": "job.launchers",
     "LeptonHook": "hooks.lepton",
     "LeptonJobOperator": "operators.lepton",
     "LeptonJobTrigger": "triggers.lepton",
@@ -50,12 +62,16 @@ _MODULES = {
     "LocalJobOperator": "operators.local",
     "LocalJobTrigger": "triggers.local",
     "LogLine": "job.readiness",
+    "Mpi": "job.launchers",
+    "Nsight": "job.launchers",
     "Port": "job.readiness",
+    "RayCluster": "job.launchers",
     "ReapJobsOperator": "operators.maintenance",
     "SlurmHook": "hooks.slurm",
     "SlurmJobOperator": "operators.slurm",
     "SlurmJobTrigger": "triggers.slurm",
     "StageCodeOperator": "operators.stage",
+    "TemplateLauncher": "job.launchers",
     "Torchrun": "job.launchers",
     "job_var": "job.variables",
 }
@@ -67,12 +83,15 @@ __all__ = [
     "DGXCloudJobOperator",
     "DGXCloudJobTrigger",
     "Delay",
+    "FaultTolerant",
     "GitCode",
     "Http",
+    "InvalidJob",
     "JobFailed",
     "JobGroup",
     "JobOperator",
     "JobSensor",
+    "Launcher",
     "LeptonHook",
     "LeptonJobOperator",
     "LeptonJobTrigger",
@@ -81,12 +100,16 @@ __all__ = [
     "LocalJobOperator",
     "LocalJobTrigger",
     "LogLine",
+    "Mpi",
+    "Nsight",
     "Port",
+    "RayCluster",
     "ReapJobsOperator",
     "SlurmHook",
     "SlurmJobOperator",
     "SlurmJobTrigger",
     "StageCodeOperator",
+    "TemplateLauncher",
     "Torchrun",
     "job_var",
 ]

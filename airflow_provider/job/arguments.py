@@ -11,7 +11,7 @@ from airflow_provider.job.configs import parse_configs
 from airflow_provider.job.dependencies import parse_dependencies, parse_kind
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.flags import parse_flags
-from airflow_provider.job.launchers import Launcher
+from airflow_provider.job.launchers.base import parse_launcher
 from airflow_provider.job.outputs import parse_log_file, parse_patterns
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.values import (
@@ -79,14 +79,6 @@ def _setup(field: str, value: object) -> str:
     return _shell_lines(field, value).replace("\r\n", "\n")
 
 
-def _launcher(field: str, value: object) -> Launcher:
-    if not isinstance(value, Launcher):
-        raise InvalidJob(f"{field} must be a launcher such as Torchrun(), not {value!r}.")
-    value.words()
-    value.processes_per_node(None)
-    return value
-
-
 def _env(field: str, value: object) -> Mapping[str, str]:
     """None, which native rendering makes of an empty form field, leaves a variable unset."""
     named = {_variable_name(field, name): text for name, text in parse_mapping(field, value).items()}
@@ -142,7 +134,7 @@ def parse_names(field: str, value: object) -> str | None:
 
 READERS: Mapping[str, Callable[[str, object], object]] = {
     "command": _command,
-    "launcher": _launcher,
+    "launcher": parse_launcher,
     "nodes": parse_count,
     "gpus_per_node": partial(parse_count, minimum=0),
     "tasks_per_node": parse_count,

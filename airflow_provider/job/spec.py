@@ -13,7 +13,7 @@ from airflow_provider.job.cloud import Mounts, PlatformSecret
 from airflow_provider.job.dependencies import Dependency
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.flags import Flags
-from airflow_provider.job.launchers import Launcher, Place
+from airflow_provider.job.launchers import Launcher, Mpi, Nsight, Place
 from airflow_provider.job.member import Member
 from airflow_provider.job.outputs import FilePattern
 
@@ -102,13 +102,7 @@ class JobSpec:
     start_timeout: timedelta | None = None
 
     def __post_init__(self) -> None:
-        if self.launcher:
-            self.launcher.check_command(self.command)
-        if self.launcher and (self._tasks_per_node or 1) > 1:
-            raise InvalidJob(
-                "tasks_per_node (or --ntasks-per-node) cannot be above 1 with a launcher, which starts "
-                "each node's processes itself. Use Torchrun(nproc_per_node=...)."
-            )
+        self._fit_launcher()
         if self.stop_grace and self.time_limit and self.stop_grace >= self.time_limit:
             raise InvalidJob(f"stop_grace ({self.stop_grace}) must be shorter than time_limit.")
         if self.array and self.stall_timeout:
@@ -120,6 +114,23 @@ class JobSpec:
         for flag, argument in _ARGUMENT_FOR_FLAG.items():
             if self.sbatch.get(flag) and getattr(self, argument) not in (None, ()):
                 raise InvalidJob(f"sbatch[{flag!r}] and {argument} set the same thing. Keep {argument}.")
+
+    def _fit_launcher(self) -> None:
+        if self.launcher:
+            self.launcher.check_command(self.command)
+        if self.has_one_task_per_node and (self._tasks_per_node or 1) > 1:
+            raise InvalidJob(
+                "tasks_per_node (or --ntasks-per-node) cannot be above 1 with a launcher that starts "
+                "each node's processes itself. Drop it, or use Torchrun(nproc_per_node=...)."
+            )
+        if not self.is_mpi:
+            return
+        if self.srun.get("mpi"):
+            raise InvalidJob("srun['mpi'] and Mpi(plugin=) set the same thing. Keep Mpi(plugin=).")
+        counts_tasks = any(flag.startswith("ntasks") or flag == "gpus-per-task" for flag in self.sbatch)
+        if not (self.tasks_per_node or counts_tasks):
+            # One rank for each GPU. The request and a group's shares all go by this field.
+            object.__setattr__(self, "tasks_per_node", self._gpus_per_node)
 
     def check_whole(self) -> None:
         """For arguments that need each other. Any of them may be a template until the task runs."""
@@ -135,6 +146,19 @@ class JobSpec:
         for part in self.parts:
             if part.launcher:
                 part.launcher.check_place(place)
+            if part.is_mpi and place == "local":
+                part._check_local_mpi()
+
+    def _check_local_mpi(self) -> None:
+        if self.image:
+            raise InvalidJob(
+                "Mpi cannot run locally with image, as each task would be alone in its container. "
+                "Drop the launcher, and start command with mpirun."
+            )
+        if self.gpus_per_node and (self.nodes or 1) > 1:
+            raise InvalidJob(
+                "Locally, one mpirun starts all ranks and cannot give each node its own GPUs. Use nodes=1."
+            )
 
     def check_detached(self) -> None:
         for name in _FOR_THE_WATCHER:
@@ -168,9 +192,21 @@ class JobSpec:
 
     @property
     def processes_per_node(self) -> int:
-        if self.launcher:
-            return self.launcher.processes_per_node(self._gpus_per_node)
-        return self._tasks_per_node or self._gpus_per_node or 1
+        started = self.launcher.processes_per_node(self._gpus_per_node) if self.launcher else None
+        return started or self._tasks_per_node or self._gpus_per_node or 1
+
+    @property
+    def starter(self) -> Launcher | None:
+        """The launcher, without a profiler around it."""
+        return self.launcher.launcher if isinstance(self.launcher, Nsight) else self.launcher
+
+    @property
+    def is_mpi(self) -> bool:
+        return isinstance(self.starter, Mpi)
+
+    @property
+    def has_one_task_per_node(self) -> bool:
+        return self.launcher is not None and self.launcher.processes_per_node(self._gpus_per_node) is not None
 
     @property
     def _tasks_per_node(self) -> int | None:

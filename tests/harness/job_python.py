@@ -1,4 +1,4 @@
-"""A Python with torch for the cluster's user, who may be unable to read the tests' own."""
+"""A Python with torch, Ray and ft_launcher for the cluster's user, who may be unable to read the tests' own."""
 
 import os
 import shutil
@@ -11,10 +11,15 @@ from packaging.requirements import Requirement
 from harness.machine import cache_entry, run
 
 SYSTEM_PYTHON = "/usr/bin/python3"
-PACKAGES = ("torch", "numpy")
-TORCHRUN = """\
+PACKAGES = ("torch", "numpy", "nvidia-resiliency-ext", "ray")
+PROGRAMS = {
+    "torchrun": "torch.distributed.run",
+    "ft_launcher": "nvidia_resiliency_ext.fault_tolerance.launcher",
+    "ray": "ray.scripts.scripts",
+}
+PROGRAM = """\
 #!{python}
-from torch.distributed.run import main
+from {module} import main
 
 if __name__ == "__main__":
     main()
@@ -22,7 +27,7 @@ if __name__ == "__main__":
 
 
 def ensure_job_python():
-    """Return a directory that holds `python` and `torchrun`."""
+    """Return a directory that holds `python` and the launchers' programs."""
     pins = [f"{name}=={metadata.version(name)}" for name in PACKAGES]
     with cache_entry("-".join(["python", *map(metadata.version, PACKAGES)])) as venv:
         if not (venv / "complete").exists():
@@ -44,8 +49,9 @@ def _install(venv, pins):
         for file in metadata.files(name):
             if file.parts[0] != ".." and file.locate().exists():
                 _link_or_copy(file.locate(), site_packages / file)
-    (venv / "bin/torchrun").write_text(TORCHRUN.format(python=python))
-    (venv / "bin/torchrun").chmod(0o755)
+    for name, module in PROGRAMS.items():
+        (venv / "bin" / name).write_text(PROGRAM.format(python=python, module=module))
+        (venv / "bin" / name).chmod(0o755)
 
 
 def _with_dependencies(names):

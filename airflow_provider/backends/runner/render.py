@@ -12,14 +12,17 @@ import jinja2
 from airflow_provider.backends.base import Submission
 from airflow_provider.backends.shell.base import shell_path
 from airflow_provider.backends.store.scripts import VERIFY_CODE
+from airflow_provider.job.launchers import FaultTolerant, Nsight, RayCluster, TemplateLauncher
 from airflow_provider.job.layout import RunLayout
 from airflow_provider.job.member import Member
 from airflow_provider.job.outputs import LOG_PATTERNS
 from airflow_provider.job.sites import sites_of
 from airflow_provider.job.spec import JobSpec
-from airflow_provider.job.variables import member_variable, shell_word
+from airflow_provider.job.variables import marked_names, member_variable, shell_word
 
 KILL_WAIT_SECONDS = 10
+# With one of these, the tasks of a node see different GPUs.
+_BINDS_GPUS = ("gpus-per-task", "gpu-bind", "ntasks-per-gpu", "tres-per-task")
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,17 @@ def _environment() -> jinja2.Environment:
         comment_end_string="#>",
     )
     environment.filters.update(quote=shlex.quote, word=shell_word, path=shell_path, log_path=_log_path)
+    environment.filters.update(words=_words)
+    environment.tests.update(of_the_rank=_is_of_the_rank)
     return environment
+
+
+def _words(words: Sequence[str]) -> str:
+    return " ".join(map(shell_word, words))
+
+
+def _is_of_the_rank(text: str) -> bool:
+    return any(name.endswith("_RANK") for name in marked_names(text))
 
 
 def _log_path(pattern: str) -> str:
@@ -98,16 +111,43 @@ def supervised_member_script(submission: Submission, member: Member, gpu_slice: 
 def task_script(spec: JobSpec, member: Member | None = None, neighbours: Sequence[Member] = ()) -> str:
     """`neighbours` are the members that have a copy on each of the task's nodes."""
     variables = [member_variable("HOST", each.name).removeprefix("JOB_HOST_") for each in neighbours]
-    return render("runner/task.sh.j2", spec=spec, member=member, neighbours=variables)
+    return render(
+        "runner/task.sh.j2",
+        spec=spec,
+        member=member,
+        neighbours=variables,
+        starter=spec.starter,
+        is_fault_tolerant=isinstance(spec.starter, FaultTolerant),
+        binds_gpus=any(flags.get(name) for flags in (spec.sbatch, spec.srun) for name in _BINDS_GPUS),
+    )
 
 
 def command_script(spec: JobSpec) -> str:
-    launcher = spec.launcher.words() if spec.launcher else []
-    if isinstance(spec.command, str):
-        before = "".join(f"{shell_word(word)} " for word in launcher)
-        text = f"{before}{spec.command.lstrip()}" if before else spec.command
-        return render("runner/command.sh.j2", spec=spec, text=text, words=None)
-    return render("runner/command.sh.j2", spec=spec, text=None, words=[*launcher, *spec.command])
+    text, words = _command(spec)
+    return render(
+        "runner/command.sh.j2", spec=spec, starter=spec.starter, stages=_stages(spec), text=text, words=words
+    )
+
+
+def _command(spec: JobSpec) -> tuple[str | None, list[str] | None]:
+    """Shell text, or else exact words."""
+    command = spec.command
+    if isinstance(spec.starter, TemplateLauncher):
+        return spec.starter.around(command.strip() if isinstance(command, str) else _words(command)), None
+    before = spec.launcher.words() if spec.launcher else []
+    if isinstance(command, str):
+        return f"{_words(before)} {command.lstrip()}" if before else command, None
+    return None, [*before, *command]
+
+
+def _stages(spec: JobSpec) -> list[str]:
+    """The scripts in runner/launchers/ that stand around the command, the outermost first."""
+    wanted = {
+        "mpi": spec.is_mpi,
+        "nsight": isinstance(spec.launcher, Nsight),
+        "ray": isinstance(spec.starter, RayCluster),
+    }
+    return [name for name, is_wanted in wanted.items() if is_wanted]
 
 
 def secrets_script(values: Mapping[str, str]) -> str:

@@ -11,7 +11,7 @@ stop_at() {
     report stopped
     echo "The time limit is near: sending SIG$signal."
     while IFS=$'/:\t ' read -r _ _ pid _ _ parent; do
-        [[ $pid == "$timer" || " $relay ${copiers[*]} " == *" $pid "* ]] || children[$parent]+=" $pid"
+        [[ $pid == "$timer" || " $relay $sampler ${copiers[*]} " == *" $pid "* ]] || children[$parent]+=" $pid"
     done < <(grep -sH '^PPid:' /proc/[0-9]*/status)
     local -a targets
     mapfile -t targets < <(listeners_below $$ "$(kill -l "$signal")")
@@ -38,6 +38,7 @@ has_own_handler() {
 listeners_below() {
     local pid
     for pid in ${children[$1]}; do
+        is_ray "$pid" && continue
         if has_signal SigCgt "$pid" "$2" && ! is_launcher "$pid"; then
             echo "$pid"
             is_shell "$pid" || continue
@@ -49,6 +50,7 @@ listeners_below() {
 all_below() {
     local pid
     for pid in ${children[$1]}; do
+        is_ray "$pid" && continue
         echo "$pid"
         all_below "$pid"
     done
@@ -64,6 +66,10 @@ is_ignoring() { has_signal SigIgn "$@"; }
 
 is_shell() { grep -qsxE '(ba|da|z|k)?sh|.*\.sh' "/proc/$1/comm"; }
 
+# A RayCluster must outlast its driver, which may need it to save.
+is_ray() { grep -qsz '^GPUJOBS_RAY=' "/proc/$1/environ"; }
+
 is_launcher() {
-    grep -qszxE '(.*/)?(torchrun|ft_launcher)|torch\.distributed\.(run|launch)' "/proc/$1/cmdline"
+    grep -qszxE '(.*/)?(torchrun|ft_launcher|mpirun|mpiexec|prterun|hydra_pmi_proxy|nsys(-launcher)?)' "/proc/$1/cmdline" ||
+        grep -qszxE 'torch\.distributed\.(run|launch)|gpujobs_ray' "/proc/$1/cmdline"
 }

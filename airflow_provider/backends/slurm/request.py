@@ -7,6 +7,7 @@ from pathlib import PurePosixPath
 
 from airflow_provider.backends.slurm.settings import SlurmSettings
 from airflow_provider.job.flags import Flags, flag_words
+from airflow_provider.job.launchers import Mpi, Nsight, RayCluster
 from airflow_provider.job.member import Member
 from airflow_provider.job.sites import Site
 from airflow_provider.job.spec import JobSpec
@@ -63,6 +64,9 @@ def sbatch_flags(spec: JobSpec, settings: SlurmSettings, run_dir: str) -> Flags:
 def srun_flags(spec: JobSpec) -> Flags:
     # After the stop signal, the rank that saves may outlast the others by the whole grace.
     wait = max(_SRUN_WAIT_SECONDS, spec.stop_warning.seconds if spec.stop_warning else 0)
+    # One task may write its profile for minutes longer than the next, and Ray's workers end by themselves.
+    if isinstance(spec.launcher, Nsight | RayCluster):
+        wait = 0
     # From 22.05 on, srun does not inherit --cpus-per-task.
     cpus = spec.cpus_per_task or spec.sbatch.get("cpus-per-task")
     return {
@@ -70,7 +74,8 @@ def srun_flags(spec: JobSpec) -> Flags:
         "kill-on-bad-exit": "1",
         "export": "ALL",
         **({"cpus-per-task": str(cpus)} if cpus else {}),
-        **({"ntasks-per-node": "1"} if spec.launcher else {}),
+        **({"ntasks-per-node": "1"} if spec.has_one_task_per_node else {}),
+        **({"mpi": spec.starter.srun_plugin} if isinstance(spec.starter, Mpi) else {}),
         # Slurm holds back an unfinished line, so a progress bar would look like a stall.
         **({"unbuffered": True} if spec.stall_timeout else {}),
         **spec.srun,

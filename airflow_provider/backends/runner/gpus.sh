@@ -1,0 +1,41 @@
+# Samples the given GPUs until a line comes on standard input, and then tells job.sh what it saw.
+measure_gpus() {
+    local -A count=() sum=() peak=()
+    local -a selection=()
+    local answer memory utilization has_complained=''
+    trap '' TERM HUP INT USR1 USR2
+    [[ $1 == all ]] || selection=("--id=$1")
+    while :; do
+        if answer=$(timeout -s KILL 20 nvidia-smi "${selection[@]}" \
+            --query-gpu=memory.used,utilization.gpu --format=csv,noheader,nounits 2>&1 </dev/null 3>&-); then
+            while IFS=', ' read -r memory utilization; do
+                take_sample memory "$memory"
+                take_sample utilization "$utilization"
+            done <<<"$answer"
+        elif [[ ! $has_complained ]]; then
+            has_complained=1
+            echo "measure_gpus got no sample on $node: ${answer%%$'\n'*}"
+        fi
+        read -rt 2
+        (( $? > 128 )) || break
+    done
+    echo "gpujobs-note gpus.$JOB_RANK $(summary memory) $(summary utilization)" >&3
+}
+
+# What a GPU cannot measure, it reports as [N/A] or [Not Supported].
+take_sample() {
+    [[ $2 =~ ^(0|[1-9][0-9]{0,8})$ ]] || return
+    count[$1]=$(( ${count[$1]:-0} + 1 )) sum[$1]=$(( ${sum[$1]:-0} + $2 ))
+    (( $2 <= ${peak[$1]:-0} )) || peak[$1]=$2
+}
+
+summary() { echo "$1=${count[$1]:-0},${sum[$1]:-0},${peak[$1]:-0}"; }
+
+# Prints nothing for a task without GPUs. Slurm may let such a task see those of other jobs.
+own_gpus() {
+    if [[ ${CUDA_VISIBLE_DEVICES+set} ]]; then
+        [[ $CUDA_VISIBLE_DEVICES =~ ^(NoDevFiles|-1)$ ]] || echo "$CUDA_VISIBLE_DEVICES"
+    elif [[ $GPUJOBS_RANK || $SLURM_STEP_GPUS ]]; then
+        echo all
+    fi
+}
