@@ -67,6 +67,31 @@ class Outputs:
 
 
 @dataclass(frozen=True)
+class Element:
+    """One element of an array that is gone."""
+
+    status: JobStatus
+    params: object
+    outputs: Outputs
+
+
+@dataclass(frozen=True)
+class FileQuery:
+    directory: str
+    glob: str
+    # Where its files go, below the target.
+    folder: str = ""
+
+
+@dataclass(frozen=True)
+class FetchedFile:
+    query: FileQuery
+    name: str
+    # None if it was too large, or could not be read.
+    data: bytes | None
+
+
+@dataclass(frozen=True)
 class StoredRun:
     job: JobRef
     info: RunInfo | None
@@ -113,6 +138,8 @@ class Backend(ABC):
     """Any call may raise Outage, and every call is safe to repeat."""
 
     lost_after: timedelta
+    # Otherwise a job is submitted only once those that it depends on allow it.
+    queues_dependencies = False
 
     @abstractmethod
     def describe(self) -> str:
@@ -161,6 +188,14 @@ class Backend(ABC):
     @abstractmethod
     def close_run(self, job: JobRef) -> Outputs:
         """For a job that is gone: remove its secrets, and fetch what it left."""
+
+    def read_elements(self, job: JobRef, result_bytes: int) -> Mapping[int, Element]:
+        """For an array that is gone. A backend whose `check` refuses arrays needs none of its own."""
+        return {}
+
+    def read_files(self, queries: Sequence[FileQuery]) -> Sequence[FetchedFile]:
+        """A backend whose `check` refuses `fetch` needs none of its own."""
+        return []
 
     @abstractmethod
     def inventory(self) -> Inventory: ...

@@ -47,6 +47,8 @@ class GroupJobOperator(JobOperator):
         self.roles: list[Role] = []
         self.member_task_ids: dict[str, str] = {}
         self.wiring = Wiring()
+        if self.array is not None:
+            raise InvalidJob("A JobGroup cannot be an array. Map it with @task_group and .expand().")
         if self.wait_for_completion is not True:
             raise InvalidJob("A JobGroup always waits for its job. Drop wait_for_completion.")
 
@@ -93,7 +95,10 @@ class GroupJobOperator(JobOperator):
         from airflow_provider.lifecycle.order import Order
 
         spec = self._spec(self._shared(), self.members)
-        codes = {name: own.get("code", self.code) for name, own in self.members.items()}
+        codes = {
+            member.name: None if member.spec.code_dir else self.members[member.name].get("code", self.code)
+            for member in spec.members
+        }
         code, directories = combine(
             {name: None if is_blank(c) else read_code(c) for name, c in codes.items()}
         )

@@ -96,6 +96,8 @@ def check_member_arguments(role: Role, own: Arguments) -> None:
             )
         if name in _PLACEMENT and role.colocate:
             raise InvalidJob(f"It runs on the nodes of {role.colocate!r}. Move {name} there.")
+    if own.get("code") is not None and own.get("code_dir") is not None:
+        raise InvalidJob("code ships files, and code_dir names some that are there already. Keep one.")
     if "ready" in own and not role.service:
         raise InvalidJob("ready is for a service. Add service=True, or others wait until it has succeeded.")
     if "share" in own and (not role.colocate or own.keys() & {"cpus_per_task", "memory"}):
@@ -118,6 +120,8 @@ def _as_guest(common: Mapping[str, Any], host: Mapping[str, Any]) -> dict[str, A
 
 
 def _inherit(handed_down: Mapping[str, Any], own: Arguments) -> dict[str, Any]:
+    if own.get("code") is not None:
+        own = {**own, "code_dir": None}
     if own.get("tasks_per_node") is ONE_FOR_EACH_GPU:
         return _with_a_task_for_each_gpu(_inherit(handed_down, {**own, "tasks_per_node": None}))
     fields = {name: value for name, value in handed_down.items() if own.get(name, ...) is not None}

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from airflow_provider.job.identity import Owner
+from airflow_provider.job.array import parse_indices
+from airflow_provider.job.identity import JobRef, Owner
 
 DEFAULT_ROOT_DIR = "~/.gpujobs"
 
@@ -23,6 +24,25 @@ class MemberInfo:
 
 
 @dataclass(frozen=True)
+class ArrayInfo:
+    """Indices are in Slurm's syntax."""
+
+    indices: str
+    # A retry or a resume runs only some. The others are in the runs before it, oldest first.
+    submitted: str
+    earlier: tuple[JobRef, ...] = ()
+    max_failed: int = 0
+
+    @property
+    def all_indices(self) -> tuple[int, ...]:
+        return parse_indices("array", self.indices)
+
+    @property
+    def submitted_indices(self) -> tuple[int, ...]:
+        return parse_indices("array", self.submitted)
+
+
+@dataclass(frozen=True)
 class RunInfo:
     """A run directory's `run.json`."""
 
@@ -34,6 +54,7 @@ class RunInfo:
     commits: dict[str, str] = field(default_factory=dict)
     secret_keys: tuple[str, ...] = ()
     members: tuple[MemberInfo, ...] = ()
+    array: ArrayInfo | None = None
     format: int = 1
 
     @property

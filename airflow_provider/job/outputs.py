@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import PurePosixPath
 
 from airflow_provider.job.errors import InvalidJob
-from airflow_provider.job.values import parse_line
+from airflow_provider.job.values import MEGABYTE, parse_line
 from airflow_provider.job.variables import job_var, marked_names, parse_path, without_markers
 
 # Slurm's own letters, and the variable of task.sh that stands for each.
@@ -19,6 +19,8 @@ LOG_PATTERNS = {
     "t": "JOB_RANK",
     "u": "USER",
 }
+MAX_FETCHED_BYTES = 64 * MEGABYTE
+MAX_FETCHED_FILES = 10_000
 _STARTS = ("JOB_CODE_DIR", "JOB_RUN_DIR", "JOB_CHECKPOINT_DIR")
 
 

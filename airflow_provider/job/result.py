@@ -9,6 +9,7 @@ from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.job.values import MEGABYTE
 
 MAX_RESULT_BYTES = MEGABYTE
+MAX_ARRAY_RESULT_BYTES = 16 * MEGABYTE
 MAX_RESULT_DEPTH = 100
 # Airflow would read a dict with one of these keys as an instruction to build an object.
 _RESERVED_KEYS = ("__classname__", "__id__", "__type")
@@ -26,6 +27,7 @@ class JobResult(TypedDict):
     gpu_hours: float
     commit: str | None
     code_digest: str | None
+    files: NotRequired[list[str]]
     gpu_usage: NotRequired[dict[str, float]]
     elements: NotRequired[list["ElementResult"]]
     members: NotRequired[dict[str, "JobResult"]]
@@ -56,14 +58,13 @@ class JobFailed(GpuJobsError):
 
 
 def failure_message(
-    result: JobResult, nodes: str, last_lines: Sequence[str], member: str | None = None
+    result: JobResult, nodes: str, last_lines: Sequence[str], subject: str | None = None
 ) -> str:
     facts = [
         *([f"exit code {result['exit_code']}"] if result["exit_code"] is not None else []),
         *([f"on {nodes}"] if nodes else []),
     ]
-    name = f"Job {result['job_id']}" if result["job_id"] else "The job"
-    name = f"Member {member} of {name[0].lower()}{name[1:]}" if member else name
+    name = subject or (f"Job {result['job_id']}" if result["job_id"] else "The job")
     details = f" ({', '.join(facts)})" if facts else ""
     lines = [f"{name} ended as {result['state']}{details}: {result['reason']}."]
     if last_lines:
@@ -71,10 +72,16 @@ def failure_message(
     return "\n".join(lines)
 
 
-def parse_result(data: bytes, secrets: Iterable[str] = ()) -> Any:
+def element_result_bytes(count: int) -> int:
+    """All elements' results go into one XCom."""
+    return min(MAX_RESULT_BYTES, MAX_ARRAY_RESULT_BYTES // count)
+
+
+def parse_result(data: bytes, secrets: Iterable[str] = (), limit: int = MAX_RESULT_BYTES) -> Any:
     """The job's own JSON, made safe to store. Raises ValueError with the cause if it cannot be used."""
-    if len(data) > MAX_RESULT_BYTES:
-        raise ValueError("it is larger than 1 MB; write large outputs to a file and return its path")
+    if len(data) > limit:
+        size = "1 MB" if limit == MEGABYTE else f"{limit:,} bytes"
+        raise ValueError(f"it is larger than {size}; write large outputs to a file and return its path")
     if not data.strip():
         return None
     try:

@@ -1,8 +1,10 @@
 """What a job is doing, or how it ended."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Self
+
+QUOTED_FAILURES = 3
 
 
 class State(StrEnum):
@@ -60,3 +62,6 @@ class JobStatus:
     cancellation: Cancellation | None = None
     # The workload of a group that died without a word, if that is what ended it.
     failed_site: int | None = None
+    # Of an array: how many elements are in each state, and by index the last output of a few that failed.
+    counts: str = ""
+    failures: dict[str, str] = field(default_factory=dict)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 from airflow_provider.backends.base import LogChunk
-from airflow_provider.job.status import Cancellation, JobStatus, State
-from airflow_provider.lifecycle.log_relay import LogPosition, log_of, relay
+from airflow_provider.job.status import QUOTED_FAILURES, Cancellation, JobStatus, State
+from airflow_provider.lifecycle.log_relay import QUOTED_ELEMENT_LINES, LogPosition, last_lines, log_of, relay
 from airflow_provider.lifecycle.lookout import Lookout, Probe, Sight
 from airflow_provider.lifecycle.steps import Ending, Watch
 
@@ -25,6 +25,7 @@ class Progress:
     pending_since: float | None = None
     last_news: str = ""
     has_run: bool = False
+    quoted_elements: tuple[str, ...] = ()
 
 
 class Follower:
@@ -53,7 +54,7 @@ class Follower:
             self._cancellation, self._cancelled_at = None, now
         status = sight.status
         if status and status.state.is_live:
-            lines += self._status_news(status)
+            lines += self._status_news(status) + self._failure_news(status)
         if sight.chunk:
             lines += self._log_lines(sight.chunk, now)
         if status and status.state.is_live:
@@ -77,6 +78,16 @@ class Follower:
             return []
         self.progress = replace(self.progress, last_news=news)
         return [news]
+
+    def _failure_news(self, status: JobStatus) -> list[str]:
+        quoted, lines = self.progress.quoted_elements, []
+        for index in [index for index in status.failures if index not in quoted][
+            : QUOTED_FAILURES - len(quoted)
+        ]:
+            self.progress = replace(self.progress, quoted_elements=(*self.progress.quoted_elements, index))
+            tail = last_lines(status.failures[index].encode(), QUOTED_ELEMENT_LINES)
+            lines += [f"Element {index} has failed. Its last lines:", *(f"  {line}" for line in tail)]
+        return lines
 
     def _log_lines(self, chunk: LogChunk, now: float) -> list[str]:
         relayed = relay(log_of(self._watch.job, self._watch.member), self.progress.position, chunk)
@@ -144,6 +155,8 @@ def _passed(limit: float | None, since: float | None, now: float) -> timedelta |
 
 
 def _describe(status: JobStatus) -> str:
+    if status.counts:
+        return f"Array {status.job_id}: {status.counts}{f' ({status.reason})' if status.reason else ''}."
     if status.state is State.RUNNING:
         where = f" on {status.nodes}" if status.nodes else ""
         again = f" (attempt {status.attempt})" if (status.attempt or 1) > 1 else ""

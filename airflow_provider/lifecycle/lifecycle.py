@@ -6,14 +6,18 @@ It may be killed at any point, and the next call carries on.
 
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
+from functools import partial
 
-from airflow_provider.backends.base import PredecessorOpen
+from airflow_provider.backends.base import Backend, PredecessorOpen
 from airflow_provider.job.errors import GpuJobsError, Outage, Refused, Throttled
 from airflow_provider.job.identity import JobRef
-from airflow_provider.job.result import JobFailed
+from airflow_provider.job.result import JobFailed, JobResult
 from airflow_provider.job.status import Cancellation, JobStatus, State
+from airflow_provider.lifecycle import arrays
+from airflow_provider.lifecycle.fetching import fetch
 from airflow_provider.lifecycle.log_relay import LogPosition
 from airflow_provider.lifecycle.order import Host, Order
 from airflow_provider.lifecycle.outcome import job_result, report, show_rest_of_log
@@ -128,7 +132,9 @@ class Lifecycle:
         is_patient = time.time() - (state.ended_at or 0) < RESULT_PATIENCE.total_seconds()
         if outputs.trouble and status.state is State.SUCCEEDED and is_patient:
             raise Outage(f"It has succeeded, but {outputs.trouble}")
-        resumes = self._should_resume(state, status)
+        elements = arrays.gather(backend, state.job, state.info.array)
+        status = arrays.judge(status, state.job, state.info.array, elements)
+        resumes = self._should_resume(state, status, elements)
         show_rest_of_log(backend, state.job, _unshown(ending, will_wait_again=resumes))
         status = replace(status, gpu_hours=state.earlier_gpu_hours + status.gpu_hours)
         if resumes:
@@ -137,19 +143,37 @@ class Lifecycle:
             log.info(
                 "Job %s ended as %s: %s. %s follows.", status.job_id, status.state, status.reason, sequel
             )
-            return self._submit(self._submitter.plan_next_part(state, status))
+            return self._submit(self._submitter.plan_next_part(state, status, arrays.resumable(elements)))
         try:
-            return Done(report(state.job, status, outputs, self._host.read_secret))
-        except JobFailed:
+            result = report(state.job, status, outputs, self._host.read_secret, elements)
+        except JobFailed as failure:
+            self._fetch_if_possible(backend, failure.result)
             # A success is never marked so: if this worker dies now, the retry must not run it again.
             self._save(replace(state, reported=True))
             raise
+        self._fetch(backend, result)
+        return Done(result)
 
-    def _should_resume(self, state: TaskState, status: JobStatus) -> bool:
+    def _fetch(self, backend: Backend, result: JobResult) -> None:
+        spec = self._order.spec
+        if spec.fetch_to:
+            result["files"] = fetch(backend, spec.fetch, result, partial(self._host.save_file, spec.fetch_to))
+            log.info("Fetched %d files to %s.", len(result["files"]), spec.fetch_to)
+
+    def _fetch_if_possible(self, backend: Backend, result: JobResult | None) -> None:
+        """The job's own failure is what the task must report."""
+        try:
+            if result:
+                self._fetch(backend, result)
+        except GpuJobsError as error:
+            log.warning("The failed job's files were not fetched. %s", error)
+
+    def _should_resume(self, state: TaskState, status: JobStatus, elements: Mapping[int, arrays.Ran]) -> bool:
         if status.code_gone:
             return not state.follows_purge
         has_resumes_left = state.resumes < self._order.spec.max_resumes
-        return status.state.is_resumable and has_resumes_left and not status.cancellation
+        is_resumable = bool(arrays.resumable(elements)) if state.info.array else status.state.is_resumable
+        return is_resumable and has_resumes_left and not status.cancellation
 
     def _wait_out(self, error: GpuJobsError) -> Step:
         state = self._host.load_state()

@@ -12,6 +12,7 @@ from airflow_provider.job.values import MEGABYTE
 MAX_LINE_BYTES = 16 * 1024
 MAX_RELAYED_BYTES = 20 * MEGABYTE
 READ_BYTES = MEGABYTE
+QUOTED_ELEMENT_LINES = 10
 # Airflow stores each line in a record of about this size, so many short lines count too.
 _BYTES_PER_RECORD = 100
 

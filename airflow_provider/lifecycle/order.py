@@ -62,4 +62,9 @@ class Host(Protocol):
 
     def read_secret(self, key: str) -> str | None: ...
 
+    def check_fetch_target(self, location: str) -> None: ...
+
+    def save_file(self, location: str, name: str, data: bytes) -> str:
+        """Returns where it went."""
+
     def snapshot(self, code: Code, commits: Mapping[str, str]) -> AbstractContextManager[Snapshot]: ...

@@ -1,17 +1,34 @@
 """From a job that is gone to the task's result, or its failure."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import cache
+from typing import cast
 
 from airflow_provider.backends.base import Backend, Outputs
 from airflow_provider.job.gpu_usage import gpu_usage
 from airflow_provider.job.group_record import culprit_of, member_status
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.layout import RunInfo
-from airflow_provider.job.result import JobFailed, JobResult, failure_message, parse_result
-from airflow_provider.job.status import JobStatus, State
-from airflow_provider.lifecycle.log_relay import LogPosition, last_lines, log_of, relay_to_end
+from airflow_provider.job.result import (
+    MAX_RESULT_BYTES,
+    ElementResult,
+    JobFailed,
+    JobResult,
+    element_result_bytes,
+    failure_message,
+    parse_result,
+)
+from airflow_provider.job.status import QUOTED_FAILURES, JobStatus, State
+from airflow_provider.lifecycle.arrays import Ran, gather, judge
+from airflow_provider.lifecycle.log_relay import (
+    QUOTED_ELEMENT_LINES,
+    LogPosition,
+    last_lines,
+    log_of,
+    relay_to_end,
+)
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +63,9 @@ def collect(
     """For a job that was only watched."""
     outputs = backend.close_run(job)
     show_rest_of_log(backend, job, relayed_to)
-    return report(job, status, outputs, read_secret)
+    array = outputs.info.array if outputs.info else None
+    elements = gather(backend, job, array)
+    return report(job, judge(status, job, array, elements), outputs, read_secret, elements)
 
 
 def show_rest_of_log(backend: Backend, job: JobRef, position: LogPosition, member: str | None = None) -> None:
@@ -54,14 +73,20 @@ def show_rest_of_log(backend: Backend, job: JobRef, position: LogPosition, membe
         log.info("%s", line)
 
 
-def report(job: JobRef, status: JobStatus, outputs: Outputs, read_secret: ReadSecret) -> JobResult:
+def report(
+    job: JobRef, status: JobStatus, outputs: Outputs, read_secret: ReadSecret, elements: Mapping[int, Ran]
+) -> JobResult:
     """Return the result of a success. Raise JobFailed for anything else."""
+    read_secret = cache(read_secret)
     result = _result(job, status, outputs, read_secret)
     if outputs.info and outputs.info.members:
         _add_members(result, job, status, outputs, read_secret)
+    quotes = _add_elements(result, outputs.info, elements, read_secret) if outputs.info and elements else []
     if status.state is not State.SUCCEEDED:
         message = failure_message(result, status.nodes, last_lines(outputs.log_tail, QUOTED_LINES))
-        raise JobFailed(message, result, permanent=_is_permanent(status))
+        raise JobFailed("\n".join([message, *quotes]), result, permanent=_is_permanent(status))
+    for quote in quotes:
+        log.warning("%s", quote)
     log.info("Job %s succeeded, and used %g GPU-hours.", result["job_id"], result["gpu_hours"])
     return result
 
@@ -85,16 +110,39 @@ def _add_members(
         result["members"][name] = own = _result(log_of(job, name), own_status, own_outputs, read_secret)
         if name == culprit:
             message = failure_message(
-                own, own_status.nodes, last_lines(own_outputs.log_tail, QUOTED_LINES), name
+                own,
+                own_status.nodes,
+                last_lines(own_outputs.log_tail, QUOTED_LINES),
+                f"Member {name} of job {status.job_id}",
             )
             result["reason"] = f"member {name} failed: {own['reason']}"
     if culprit:
         raise JobFailed(message, result, permanent=_is_permanent(status), member=culprit)
 
 
-def _result(job: JobRef, status: JobStatus, outputs: Outputs, read_secret: ReadSecret) -> JobResult:
+def _add_elements(
+    result: JobResult, info: RunInfo, elements: Mapping[int, Ran], read_secret: ReadSecret
+) -> list[str]:
+    """Returns a message for each of the first few that failed."""
+    limit = element_result_bytes(len(info.array.all_indices if info.array else elements))
+    quotes: list[str] = []
+    result["elements"] = []
+    for index, ran in sorted(elements.items()):
+        element, job = ran.element, JobRef(f"{ran.run.run_dir}/elements/{index}")
+        own_info = replace(info, checkpoint_dir=f"{info.checkpoint_dir}/{index}")
+        own = _result(job, element.status, replace(element.outputs, info=own_info), read_secret, limit)
+        result["elements"].append(cast(ElementResult, {"index": index, "params": element.params, **own}))
+        if ran.state is not State.SUCCEEDED and len(quotes) < QUOTED_FAILURES:
+            lines = last_lines(element.outputs.log_tail, QUOTED_ELEMENT_LINES)
+            quotes.append(failure_message(own, element.status.nodes, lines, f"Element {index}"))
+    return quotes
+
+
+def _result(
+    job: JobRef, status: JobStatus, outputs: Outputs, read_secret: ReadSecret, limit: int = MAX_RESULT_BYTES
+) -> JobResult:
     keys = outputs.info.secret_keys if outputs.info and outputs.result else ()
-    own_result, complaint = _own_result(outputs.result, (read_secret(key) or "" for key in keys))
+    own_result, complaint = _own_result(outputs.result, (read_secret(key) or "" for key in keys), limit)
     if outputs.trouble and status.state is State.SUCCEEDED:
         complaint = f"JOB_RESULT_FILE was left out: {outputs.trouble}"
         log.warning("%s", complaint)
@@ -108,10 +156,10 @@ def _is_permanent(status: JobStatus) -> bool:
     return bool(status.cancellation and status.cancellation.permanent)
 
 
-def _own_result(data: bytes, secrets: Iterable[str]) -> tuple[object, str]:
+def _own_result(data: bytes, secrets: Iterable[str], limit: int) -> tuple[object, str]:
     # Failing the task here would have a retry repeat a training that went well.
     try:
-        return parse_result(data, secrets), ""
+        return parse_result(data, secrets, limit), ""
     except ValueError as error:
         complaint = f"JOB_RESULT_FILE was left out: {error}"
         log.warning("%s", complaint)

@@ -2,17 +2,20 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from airflow_provider.backends.base import Submission
 from airflow_provider.job.arguments import parse_word
+from airflow_provider.job.array import format_indices
 from airflow_provider.job.errors import CodeGone, InvalidJob, PermanentError, Refused
 from airflow_provider.job.identity import JobRef
-from airflow_provider.job.layout import MemberInfo, RunInfo
+from airflow_provider.job.layout import ArrayInfo, MemberInfo, RunInfo
 from airflow_provider.job.sites import sites_of
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import JobStatus, State
+from airflow_provider.lifecycle import arrays
+from airflow_provider.lifecycle.dependencies import with_open_dependencies
 from airflow_provider.lifecycle.order import Host, Order
 from airflow_provider.lifecycle.staging import Pin, Stager
 from airflow_provider.lifecycle.state import TaskState
@@ -30,20 +33,27 @@ class Submitter:
     def plan(self, before: TaskState | None) -> TaskState:
         """Save the state of a new job. A retry keeps the code of the job before it; a clear does not."""
         order, host = self._order, self._host
-        host.connect(order.conn_id).check(order.spec)
+        backend = host.connect(order.conn_id)
+        backend.check(order.spec)
+        for dependency in order.spec.depends_on_jobs:
+            backend.check_job(dependency.job)
+        if order.spec.fetch_to:
+            host.check_fetch_target(order.spec.fetch_to)
         self._secrets()
+        array = self._array(before)
         if before and (before.generation, before.code_fingerprint) == (
             host.generation,
             order.code_fingerprint,
         ):
-            return self._save(self._new_state(before, _pin_of(before)))
-        return self._save(self._new_state(before, self._stager.pin()))
+            return self._save(self._new_state(before, _pin_of(before), array))
+        return self._save(self._new_state(before, self._stager.pin(), array))
 
-    def plan_next_part(self, before: TaskState, status: JobStatus) -> TaskState:
+    def plan_next_part(self, before: TaskState, status: JobStatus, indices: Sequence[int]) -> TaskState:
         """A job that found its code purged has run nothing, so what follows it is no resume."""
+        array = before.info.array and arrays.sequel(before.info.array, before.job, indices)
         return self._save(
             replace(
-                self._new_state(before, _pin_of(before)),
+                self._new_state(before, _pin_of(before), array),
                 resumes=before.resumes + (not status.code_gone),
                 earlier_gpu_hours=status.gpu_hours,
                 follows_purge=status.code_gone,
@@ -51,8 +61,11 @@ class Submitter:
         )
 
     def submit(self, state: TaskState) -> TaskState:
-        submission = Submission(self._order.spec, str(state.job.run_dir), state.info, self._secrets())
+        # What a resume depends on was met before its first part, and may be forgotten by now.
+        spec = replace(self._order.spec, depends_on_jobs=()) if state.resumes else self._order.spec
         try:
+            spec = with_open_dependencies(self._host.connect(state.conn_id), spec)
+            submission = Submission(spec, str(state.job.run_dir), state.info, self._secrets())
             job_id = self._submit_with_code(state, submission)
         except Refused as error:
             self._save(replace(state, ended=JobStatus(State.FAILED, reason=str(error)), reported=True))
@@ -74,7 +87,27 @@ class Submitter:
             )
         return backend.submit(submission)
 
-    def _new_state(self, before: TaskState | None, pin: Pin) -> TaskState:
+    def _array(self, before: TaskState | None) -> ArrayInfo | None:
+        """A retry runs the elements that have not succeeded. A clear, or a change, runs all."""
+        order = self._order
+        if order.spec.array is None:
+            return None
+        indices = order.spec.array.indices
+        is_retry = before and (before.generation, before.fingerprint) == (
+            self._host.generation,
+            order.fingerprint,
+        )
+        if not (before and is_retry and (array := before.info.array)):
+            return ArrayInfo(format_indices(indices), format_indices(indices), (), order.spec.max_failed)
+        left = arrays.unfinished(
+            indices, arrays.gather(self._host.connect(before.conn_id), before.job, array)
+        )
+        log.info(
+            "Of %d elements, %d have succeeded and do not run again.", len(indices), len(indices) - len(left)
+        )
+        return arrays.sequel(array, before.job, left)
+
+    def _new_state(self, before: TaskState | None, pin: Pin, array: ArrayInfo | None) -> TaskState:
         order, host = self._order, self._host
         backend = host.connect(order.conn_id)
         owner = before.info.owner if before else host.owner()
@@ -86,6 +119,7 @@ class Submitter:
             code_digest=pin.digest,
             commits=dict(pin.commits),
             secret_keys=tuple(order.spec.variable_secrets.values()),
+            array=array,
             members=_member_infos(order.spec),
         )
         return TaskState(

@@ -13,6 +13,7 @@ from airflow.sdk.log import mask_secret
 
 from airflow_provider.backends.base import Backend
 from airflow_provider.hooks.base import find_connection
+from airflow_provider.hooks.fetch_target import fetch_target, save_file
 from airflow_provider.hooks.registry import connect
 from airflow_provider.hooks.task_states import ONGOING_STATES, task_state
 from airflow_provider.job.identity import Owner
@@ -106,6 +107,12 @@ class AirflowHost:
 
     def read_secret(self, key: str) -> str | None:
         return read_secret(key)
+
+    def check_fetch_target(self, location: str) -> None:
+        fetch_target(location)
+
+    def save_file(self, location: str, name: str, data: bytes) -> str:
+        return save_file(location, name, data)
 
     def snapshot(self, code: Code, commits: Mapping[str, str]) -> AbstractContextManager[Snapshot]:
         return take_snapshot(code, base_dir=self.base_dir, commits=commits, git_login=_git_login)

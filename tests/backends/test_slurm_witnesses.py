@@ -9,7 +9,7 @@ import pytest
 from airflow_provider.backends.slurm.refusals import submit_error
 from airflow_provider.backends.slurm.rows import SEPARATOR, Row, parse_queue
 from airflow_provider.backends.slurm.verdict import job_status
-from airflow_provider.job.errors import Throttled
+from airflow_provider.job.errors import Refused, Throttled
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.record import parse_record
 from airflow_provider.job.status import Cancellation
@@ -52,6 +52,9 @@ def test_without_accounting_a_forgotten_job_tells_its_own_outcome():
         [preempted] = running(backend, 1, sbatch={"nodelist": "n2"}, partition="spot")
         [vanished] = running(backend, 1, sbatch={"nodelist": "n3", "no-requeue": True})
 
+        array, sweep = Task(backend), {"array": "0-1", "max_failed": 1, "sbatch": {"nodelist": "n1"}}
+        array.start('exit "$JOB_INDEX"', **sweep)
+
         cluster.run("scancel", cancelled.job.job_id)
         cluster.run("sbatch", "-purgent", "--exclusive", "-wn2", "-o/dev/null", "--wrap=true")
         cluster.stop_node("n3")
@@ -59,10 +62,17 @@ def test_without_accounting_a_forgotten_job_tells_its_own_outcome():
         let_go(bad, 3)
         wait_until_forgotten(cluster)
 
-        assert good.run(GATED)["gpu_hours"] > 0
+        output = good.run(GATED)
+        assert output["gpu_hours"] > 0
+        elements = array.run('exit "$JOB_INDEX"', **sweep)["elements"]
+        assert [element["state"] for element in elements] == ["succeeded", "failed"]
         results = [failure(task).result for task in (bad, cancelled, preempted, vanished)]
         assert [result["state"] for result in results] == ["failed", "cancelled", "preempted", "lost"]
         assert results[0]["exit_code"] == 3
+        forgotten = [output, results[0]]
+        assert Task(backend).run("true", depends_on_jobs=output)["state"] == "succeeded"
+        with pytest.raises(Refused, match="which ended as failed"):
+            Task(backend).run("true", depends_on_jobs=forgotten)
 
 
 @with_accounting

@@ -16,6 +16,7 @@ from moving import write_noise
 
 from airflow_provider.backends.base import Upload
 from airflow_provider.backends.cloud import payload
+from airflow_provider.hooks.fetch_target import save_file
 from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.job.status import Cancellation
 from airflow_provider.job.stored import from_json
@@ -141,3 +142,10 @@ def test_a_store_that_refuses_starts_no_mover(site_with, s3, prefix, tree, monke
     with pytest.raises(GpuJobsError, match="Could not write to the connection's staging_url"):
         site.ship(tree)
     assert not site.requests
+
+
+def test_fetched_files_reach_the_same_kind_of_store(s3, prefix):
+    written = save_file(s3.staging_url(prefix), "plots/loss.svg", b"<svg/>")
+
+    assert s3.keys(prefix) == [f"{prefix}/plots/loss.svg"]
+    assert written.endswith(f"/{prefix}/plots/loss.svg")

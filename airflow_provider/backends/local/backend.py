@@ -1,18 +1,22 @@
 """A job is alive while one of its processes holds the lock in its run directory. No process id is trusted."""
 
+import os
 import shlex
 import sys
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from airflow_provider.backends.base import Submission
+from airflow_provider.backends.base import Element, Submission
 from airflow_provider.backends.containers.setup import Containers, ContainerSettings
 from airflow_provider.backends.rundir import reading
+from airflow_provider.backends.rundir.arrays import Marks, array_status
 from airflow_provider.backends.rundir.backend import RunDirBackend
 from airflow_provider.backends.runner.render import (
     GpuSlice,
     job_script,
+    render,
     supervised_member_script,
     supervisor_values,
 )
@@ -25,6 +29,7 @@ from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import JobStatus, State
 
 MAX_TASKS = 256
+_MOST_RUNNING_BY_DEFAULT = 16
 
 _READ_LOCKS = r"""
 while IFS= read -rd '' run; do
@@ -47,8 +52,10 @@ class LocalBackend(RunDirBackend):
 
     def check(self, spec: JobSpec) -> None:
         super().check(spec)
-        if sum((part.nodes or 1) * (part.tasks_per_node or 1) for part in spec.parts) > MAX_TASKS:
-            raise InvalidJob(f"nodes times tasks_per_node is above {MAX_TASKS}, the limit on one machine.")
+        tasks = sum((part.nodes or 1) * (part.tasks_per_node or 1) for part in spec.parts)
+        if tasks * (_max_running(spec) if spec.array else 1) > MAX_TASKS:
+            factors = f"nodes times tasks_per_node{' times max_running' if spec.array else ''}"
+            raise InvalidJob(f"{factors} is above {MAX_TASKS}, the limit on one machine.")
 
     def check_job(self, job: JobRef) -> None:
         if not job.run_dir:
@@ -77,17 +84,34 @@ class LocalBackend(RunDirBackend):
         locks = self._shell.check(_READ_LOCKS, runs, doing="look at the jobs").split()
         records = reading.parse_records(self._shell.check(reading.READ_RECORDS, runs, doing="read the jobs"))
         return {
-            job: _status(job, record, is_locked=lock == b"held")
-            for job, lock, record in zip(jobs, locks, records, strict=True)
+            job: _status(job, record, marks, is_locked=lock == b"held")
+            for job, lock, (record, marks) in zip(jobs, locks, records, strict=True)
         }
 
+    def read_elements(self, job: JobRef, result_bytes: int) -> Mapping[int, Element]:
+        stored = self._stored_elements(job, result_bytes)
+        return {index: element.ended_as(element.record.outcome()) for index, element in stored.items()}
+
+    def _more_files(self, submission: Submission) -> dict[str, str]:
+        files, spec = super()._more_files(submission), submission.spec
+        if spec.array and submission.info.array:
+            files["array.sh"] = render(
+                "local/array.sh.j2",
+                run_dir=submission.run_dir,
+                indices=submission.info.array.submitted_indices,
+                max_running=_max_running(spec),
+                gpus=spec.gpus,
+            )
+        return files
+
     def _start_job(self, submission: Submission) -> str:
+        script = "array.sh" if submission.spec.array else "job.sh"
         # The end of PATH offers the programs installed beside Airflow, such as torchrun.
         return f"""
 start_job() {{
     exec 9>>state/lock && flock --shared 9 || return
     PATH=$PATH:{shlex.quote(str(Path(sys.executable).parent))} \\
-        setsid env --default-signal bash job.sh </dev/null >>job.log 2>&1 &
+        setsid env --default-signal bash {script} </dev/null >>job.log 2>&1 &
     echo $!
 }}"""
 
@@ -98,9 +122,28 @@ start_job() {{
         """The job watches for the mark itself, so this also works from another container."""
 
 
-def _status(job: JobRef, record: Record, is_locked: bool) -> JobStatus | None:
-    if not (job.job_id or record.submitted_id or record.attempts or record.cancellation):
+def _max_running(spec: JobSpec) -> int:
+    """Nothing here knows how many GPUs are free, so elements that need some take turns."""
+    default = 1 if spec.gpus else min(os.cpu_count() or 1, _MOST_RUNNING_BY_DEFAULT)
+    asked = spec.max_running or (spec.array and spec.array.max_running) or default
+    return min(asked, len(spec.array.indices) if spec.array else 1)
+
+
+def _array_status(job: JobRef, record: Record, marks: Marks, is_locked: bool) -> JobStatus:
+    states = {index: marks.states.get(index, State.PENDING) for index in marks.indices}
+    if not is_locked:
+        states = {index: State.LOST if state.is_live else state for index, state in states.items()}
+    status = array_status(marks, states, record, job.job_id or record.submitted_id)
+    # Nothing queues here: between two elements, the array is running too.
+    return replace(status, state=State.RUNNING) if status.state is State.PENDING else status
+
+
+def _status(job: JobRef, record: Record, marks: Marks | None, is_locked: bool) -> JobStatus | None:
+    has_started = record.attempts or (marks and marks.states)
+    if not (job.job_id or record.submitted_id or has_started or record.cancellation):
         return None
+    if marks:
+        return _array_status(job, record, marks, is_locked)
     if is_locked and not record.has_ended:
         return record.status(State.RUNNING)
     return record.outcome()

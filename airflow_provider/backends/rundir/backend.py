@@ -9,6 +9,8 @@ from enum import IntEnum
 
 from airflow_provider.backends.base import (
     Backend,
+    FetchedFile,
+    FileQuery,
     Inventory,
     LogChunk,
     LogRange,
@@ -19,7 +21,7 @@ from airflow_provider.backends.base import (
     Upload,
 )
 from airflow_provider.backends.containers.setup import Containers
-from airflow_provider.backends.rundir import inventory, reading
+from airflow_provider.backends.rundir import arrays, fetching, inventory, reading
 from airflow_provider.backends.runner.files import archive, run_files, secret_files, show_scripts
 from airflow_provider.backends.runner.render import render
 from airflow_provider.backends.shell.base import Reply, Shell, shell_path
@@ -53,6 +55,9 @@ class RunDirBackend(Backend):
 
     @abstractmethod
     def job_script(self, submission: Submission) -> str: ...
+
+    def _more_files(self, submission: Submission) -> dict[str, str]:
+        return self._containers.files(submission)
 
     @abstractmethod
     def member_scripts(self, submission: Submission) -> Mapping[str, str]: ...
@@ -95,7 +100,7 @@ class RunDirBackend(Backend):
     def submit(self, submission: Submission) -> str:
         submission = replace(submission, spec=self._containers.resolve(submission.spec))
         files = run_files(submission, self.job_script(submission), self.member_scripts(submission))
-        files |= self._containers.files(submission)
+        files |= self._more_files(submission)
         show_scripts(submission, files)
         files |= secret_files(submission)
         reply = self._shell.run(self._submit_script(submission), [archive(files)], timeout=_SUBMIT_TIMEOUT)
@@ -128,6 +133,15 @@ class RunDirBackend(Backend):
         script = f"run={shlex.quote(job.run_dir)}{reading.CLOSE_RUN}"
         return reading.parse_outputs(self._shell.check(script, doing="read the job's result"))
 
+    def read_files(self, queries: Sequence[FileQuery]) -> Sequence[FetchedFile]:
+        return fetching.read_files(self._shell, queries)
+
+    def _stored_elements(self, job: JobRef, result_bytes: int) -> Mapping[int, arrays.StoredElement]:
+        script = f"""run={shlex.quote(str(job.run_dir))} limit={result_bytes}
+            cat "$run/state/cancelled" 2>/dev/null; printf '\\0'{arrays.READ_ELEMENTS}"""
+        cancelled, _, answer = self._shell.check(script, doing="read the array's elements").partition(b"\0")
+        return arrays.parse_elements(answer, cancelled.decode(errors="replace"))
+
     def inventory(self) -> Inventory:
         return inventory.take_inventory(self._shell, self._absolute(self._roots.root_dir))
 
@@ -153,6 +167,7 @@ class RunDirBackend(Backend):
             "rundir/submit.sh.j2",
             layout=layout,
             task_dir=layout.task_dir(submission.info.owner),
+            is_array=bool(submission.info.array),
             digest=submission.info.code_digest,
             mode="copy" if submission.spec.copy_code else "link",
             checkout_code=CHECKOUT_CODE,

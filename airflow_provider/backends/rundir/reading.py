@@ -5,20 +5,26 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from airflow_provider.backends.base import LOG_TAIL_BYTES, LogChunk, Outputs
+from airflow_provider.backends.rundir.arrays import PRINT_MARKS, Marks, parse_marks
 from airflow_provider.backends.runner.files import parse_info
 from airflow_provider.job.record import Record, parse_record
 from airflow_provider.job.result import MAX_RESULT_BYTES
 
 # Only builtins run for each job. Paths come on standard input, each ended by NUL.
-READ_RECORDS = r"""
+READ_RECORDS = (
+    PRINT_MARKS
+    + r"""
 while IFS= read -rd '' run; do
     for name in submitted cancelled record; do
         text=''
         IFS= read -rd '' text 2>/dev/null <"$run/state/$name"
         printf '%s\0' "$text"
     done
+    print_marks "$run"
+    printf '\0'
 done
 """
+)
 
 # One stat for all logs, and a reader only for those that grew.
 READ_LOGS = r"""
@@ -64,9 +70,12 @@ def path_list(paths: Iterable[str]) -> list[bytes]:
     return ["".join(f"{path}\0" for path in paths).encode(errors="surrogateescape")]
 
 
-def parse_records(answer: bytes) -> list[Record]:
+def parse_records(answer: bytes) -> list[tuple[Record, Marks | None]]:
     texts = answer.decode(errors="replace").split("\0")
-    return [parse_record(*texts[start : start + 3]) for start in range(0, len(texts) - 1, 3)]
+    return [
+        (parse_record(*texts[start : start + 3]), parse_marks(texts[start + 3]))
+        for start in range(0, len(texts) - 1, 4)
+    ]
 
 
 def parse_outputs(answer: bytes) -> Outputs:

@@ -31,6 +31,11 @@ def run_files(submission: Submission, job_script: str, member_scripts: Mapping[s
         "state/record": "",
         **({} if spec.members else _task_files(spec, task_script(spec))),
     }
+    if spec.array and (array := submission.info.array):
+        files["state/indices"] = f"{array.submitted}\n"
+        for index in array.submitted_indices:
+            own = {"params.json": spec.array.params_of(index), "job.log": "", "state/record": ""}
+            files |= {f"elements/{index}/{name}": text for name, text in own.items()}
     for site in sites_of(spec):
         for member in site.members:
             own = _task_files(member.spec, task_script(member.spec, member, site.guests))

@@ -5,17 +5,19 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from airflow_provider.backends.base import Submission
+from airflow_provider.backends.base import Element, Submission
 from airflow_provider.backends.containers.setup import Containers, ContainerSettings
 from airflow_provider.backends.rundir import reading
+from airflow_provider.backends.rundir.arrays import Marks
 from airflow_provider.backends.rundir.backend import RunDirBackend
 from airflow_provider.backends.runner.render import KILL_WAIT_SECONDS, job_script, member_script
 from airflow_provider.backends.shell.base import Shell
-from airflow_provider.backends.slurm import request, verdict
+from airflow_provider.backends.slurm import arrays, request, verdict
 from airflow_provider.backends.slurm.commands import NOT_INSTALLED, Commands
 from airflow_provider.backends.slurm.refusals import submit_error
 from airflow_provider.backends.slurm.rows import Row, parse_accounting, parse_queue
 from airflow_provider.backends.slurm.settings import SlurmSettings
+from airflow_provider.backends.slurm.whole_job import whole_job_flags
 from airflow_provider.job.errors import GpuJobsError, InvalidJob, Outage, Refused
 from airflow_provider.job.flags import Flags, flag_words
 from airflow_provider.job.identity import TOKEN_LENGTH, JobRef
@@ -30,6 +32,7 @@ class _Sighting:
     job: JobRef
     record: Record
     rows: Sequence[Row]
+    marks: Marks | None = None
 
     @property
     def deciding_row(self) -> Row | None:
@@ -47,10 +50,14 @@ class _Sighting:
 
     @property
     def live_ids(self) -> set[str]:
-        return {row.whole_id for row in self.rows if not verdict.is_final(row)}
+        return {
+            row.leader_id if self.marks else row.whole_id for row in self.rows if not verdict.is_final(row)
+        }
 
 
 class SlurmBackend(RunDirBackend):
+    queues_dependencies = True
+
     def __init__(
         self, shell: Shell, roots: Roots, settings: SlurmSettings, containers: ContainerSettings
     ) -> None:
@@ -96,11 +103,16 @@ class SlurmBackend(RunDirBackend):
     def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
         sightings = self._look(jobs)
         self._cancel_duplicates(sightings)
-        accounting = self._accounting([each for each in sightings if not each.is_live])
-        return {
-            each.job: verdict.job_status(each.job, each.record, each.rows, _account_of(each, accounting))
-            for each in sightings
-        }
+        accounting = self._accounting({each.job_id for each in sightings if not (each.is_live or each.marks)})
+        return {each.job: _status(each, accounting) for each in sightings}
+
+    def read_elements(self, job: JobRef, result_bytes: int) -> Mapping[int, Element]:
+        [sighting], stored = self._look([job]), self._stored_elements(job, result_bytes)
+        owners = (str(element.record.owner_id or "").partition("_")[0] for element in stored.values())
+        ids = {sighting.job_id, *owners}
+        accounting = self._accounting(ids)
+        accounted = [row for job_id in ids for row in _account_of(sighting, accounting.get(job_id or "", ()))]
+        return arrays.final_elements(stored, sighting.rows, accounted)
 
     def _stop(self, job: JobRef) -> None:
         [sighting] = self._look([job])
@@ -117,7 +129,8 @@ class SlurmBackend(RunDirBackend):
     def _sbatch_flags(self, submission: Submission) -> list[Flags]:
         """For each component."""
         specs = [site.request for site in sites_of(submission.spec)] or [submission.spec]
-        return [request.sbatch_flags(spec, self._settings, submission.run_dir) for spec in specs]
+        whole = whole_job_flags(submission)
+        return [{**request.sbatch_flags(spec, self._settings, submission.run_dir), **whole} for spec in specs]
 
     def _call(self, script: str, payload: Sequence[bytes] = ()) -> bytes:
         reply = self._shell.run(script, payload)
@@ -138,7 +151,7 @@ class SlurmBackend(RunDirBackend):
         queue, _, records = answer.partition(b"\0")
         record_of = dict(zip(ours, reading.parse_records(records), strict=True))
         rows = _index(parse_queue(queue.decode(errors="replace")))
-        return [_sighting(job, record_of.get(job, Record()), rows) for job in jobs]
+        return [_sighting(job, *record_of.get(job, (Record(), None)), rows) for job in jobs]
 
     def _cancel_duplicates(self, sightings: Sequence[_Sighting]) -> None:
         """A duplicate would leave as soon as it started, but until then it holds a place in the queue."""
@@ -146,9 +159,8 @@ class SlurmBackend(RunDirBackend):
         if ids := [job_id for each in claimed for job_id in each.live_ids - {each.record.owner_id}]:
             self._shell.run(self._commands.cancel(ids))
 
-    def _accounting(self, gone: Sequence[_Sighting]) -> Mapping[str, Sequence[Row]]:
-        ids = {each.job_id for each in gone if each.job_id}
-        if not ids:
+    def _accounting(self, job_ids: Collection[str | None]) -> Mapping[str, Sequence[Row]]:
+        if not (ids := list(filter(None, job_ids))):
             return {}
         return _index(parse_accounting(self._call(self._commands.accounting(ids)).decode(errors="replace")))
 
@@ -162,16 +174,26 @@ def _index(rows: Sequence[Row]) -> Mapping[str, Sequence[Row]]:
     return index
 
 
-def _sighting(job: JobRef, record: Record, index: Mapping[str, Sequence[Row]]) -> _Sighting:
+def _sighting(
+    job: JobRef, record: Record, marks: Marks | None, index: Mapping[str, Sequence[Row]]
+) -> _Sighting:
     keys = (verdict.known_id(job, record) or "", job.name[-TOKEN_LENGTH:])
     candidates = dict.fromkeys(row for key in keys for row in index.get(key, ()))
-    return _Sighting(job, record, [row for row in candidates if verdict.is_ours(row, job, record)])
+    return _Sighting(job, record, [row for row in candidates if verdict.is_ours(row, job, record)], marks)
 
 
-def _account_of(sighting: _Sighting, accounting: Mapping[str, Sequence[Row]]) -> list[Row]:
+def _status(seen: _Sighting, accounting: Mapping[str, Sequence[Row]]) -> JobStatus | None:
+    if seen.marks:
+        was_submitted = seen.job_id or seen.marks.states or seen.record.cancellation
+        return arrays.whole_status(seen.marks, seen.record, seen.rows, seen.job_id) if was_submitted else None
+    accounted = _account_of(seen, accounting.get(seen.job_id or "", ()))
+    return verdict.job_status(seen.job, seen.record, seen.rows, accounted)
+
+
+def _account_of(sighting: _Sighting, candidates: Sequence[Row]) -> list[Row]:
     """A step's row follows that of its job, which tells it from a step of an older job with the same id."""
     rows, is_ours = [], False
-    for row in accounting.get(sighting.job_id or "", ()):
+    for row in candidates:
         if not row.is_step:
             is_ours = verdict.is_ours(row, sighting.job, sighting.record)
         if is_ours:

@@ -61,7 +61,7 @@ class Commands:
 
     def queue(self, other_ids: Collection[str]) -> str:
         """All of this user's jobs in one call. Jobs of other users need a second."""
-        options = f"--all --noheader --states=all --Format={shlex.quote(QUEUE_FORMAT)}"
+        options = f"--all --array --noheader --states=all --Format={shlex.quote(QUEUE_FORMAT)}"
         script = f"{self._find_slurm()}\n{self._squeue(options)} || exit\n"
         if other_ids:
             # squeue fails for one unknown id, and not for a list that holds one.

@@ -15,7 +15,7 @@ _UNANSWERED = re.compile(
 _SUBMIT_LIMIT = re.compile(r"(Max|Grp)SubmitJob|job queue full|Unable to create job record")
 _PASSING = re.compile(
     r"partition not available|submissions disabled|I/O error writing|No space left|quota exceeded"
-    r"|Required node not available|Requested nodes are busy",
+    r"|Job dependency problem|Required node not available|Requested nodes are busy",
     re.IGNORECASE,
 )
 
@@ -25,5 +25,9 @@ def submit_error(message: str) -> GpuJobsError:
         return Throttled(f"Slurm takes no more of this user's jobs for now: {message}")
     if not message or _UNANSWERED.search(message):
         return Outage(f"Slurm did not answer: {message}")
+    if "Invalid job array specification" in message:
+        message += (
+            "\nEach index of array must be below the cluster's MaxArraySize: see `scontrol show config`."
+        )
     kind = GpuJobsError if _PASSING.search(message) else Refused
     return kind(f"Slurm refused the job: {message}")

@@ -72,7 +72,7 @@ def job_status(
         if not (known_id(job, record) or record.cancellation or runs):
             return None
         return replace(record.outcome(), job_id=known_id(job, record))
-    status = _final(row, record, accounted, account) if is_final(row) else _live(row, record)
+    status = _final(row, record, accounted, account) if is_final(row) else live_status(row, record)
     return replace(
         status,
         job_id=row.whole_id if job.run_dir else job.job_id,
@@ -81,7 +81,7 @@ def job_status(
     )
 
 
-def _live(row: Row, record: Record) -> JobStatus:
+def live_status(row: Row, record: Record) -> JobStatus:
     if row.state in _RUNNING_STATES:
         return record.status(State.RUNNING)
     if row.state != "PENDING":
@@ -112,6 +112,8 @@ def _final(row: Row, record: Record, accounted: Sequence[Row], account: Row | No
         reason += f" ({row.reason})" if row.reason not in ("", "None", "NonZeroExitCode") else ""
     elif row.state == "CANCELLED" and record.cancellation:
         reason = record.cancellation.reason
+    elif row.state == "CANCELLED" and row.reason.startswith("Dependency"):
+        reason = "a job that it depends on did not end as it must"
     elif row.state == "CANCELLED" and account and account.cancelled_by:
         reason = f"it was cancelled by {account.cancelled_by}"
     return replace(record.status(state, reason), exit_code=own.exit_code or row.exit_code or None)

@@ -1,0 +1,35 @@
+"""The examples of docs/arrays.md and docs/outputs.md, as one DAG under a real scheduler on Slurm."""
+
+import re
+import secrets
+import textwrap
+from pathlib import Path
+
+DAG = """
+from airflow.sdk import DAG
+from airflow_provider import *
+
+with DAG(DAG_ID, default_args={{"conn_id": {conn_id!r}, "poll_interval": 1}}):
+{source}
+"""
+
+
+def test_the_examples_run(airflow, cluster, checkout):
+    pages = "".join((checkout / f"docs/{page}.md").read_text() for page in ("arrays", "outputs"))
+    source = "\n".join(re.findall(r"```python\n(.*?)```", pages, re.DOTALL))
+    conn_id = airflow.add_connection(secrets.token_hex(4), cluster.connection())
+
+    run = airflow.trigger(
+        airflow.add_dag(DAG.format(conn_id=conn_id, source=textwrap.indent(source, "    ")))
+    )
+
+    run.wait("success")
+    assert run.xcom("best") == {"lr": 0.1}
+    assert "AssertionError: diverged" in run.log("sweep")
+    assert "training" in run.log("train").splitlines()
+    logged = run.xcom("logged")
+    stem = f"{cluster.home}/logs/{Path(logged['run_dir']).name}-{logged['job_id']}"
+    assert [Path(f"{stem}.{end}").read_text() for end in ("out", "err")] == ["progress\n", "trouble\n"]
+    reports = airflow.home / "reports" / run.dag_id
+    assert run.xcom("evaluate")["files"] == [str(reports / "loss.svg"), str(reports / "score.txt")]
+    assert (reports / "score.txt").read_text() == "0.93\n"
