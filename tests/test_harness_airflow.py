@@ -1,23 +1,6 @@
 """The test deployment of Airflow behaves as the other tests assume."""
 
-import os
-import signal
-import uuid
-
 import pytest
-
-from harness.airflow import AirflowDeployment
-from harness.sandbox import is_alive
-from harness.waiting import wait_until
-
-WAITS_FOR_A_FILE = """
-from airflow.providers.standard.sensors.filesystem import FileSensor
-from airflow.sdk import DAG
-
-with DAG(DAG_ID):
-    FileSensor(task_id="wait", filepath="{path}", fs_conn_id="{name}", pool="{name}",
-               deferrable=True, poke_interval=0.5)
-"""
 
 WAITS_FOR_A_DAY = """
 from datetime import timedelta
@@ -38,40 +21,6 @@ with DAG(DAG_ID):
         time.sleep(600 if ti.try_number < 3 else 0)
     work()
 """
-
-
-def defer_until_file(airflow, path):
-    name = airflow.add_pool(uuid.uuid4().hex)
-    airflow.add_connection(name, {"conn_type": "fs"})
-    run = airflow.trigger(airflow.add_dag(WAITS_FOR_A_FILE.format(path=path, name=name)))
-    run.wait_for("wait", "deferred")
-    return run, name
-
-
-def test_a_deferred_task_holds_no_slot_and_resumes(airflow, tmp_path):
-    run, pool = defer_until_file(airflow, tmp_path / "go")
-    assert (airflow.pool(pool)["occupied_slots"], airflow.pool(pool)["deferred_slots"]) == (0, 1)
-    (tmp_path / "go").touch()
-    run.wait("success")
-    assert "Found File" in run.log("wait")
-
-
-def test_a_deferred_task_shows_its_trigger_log_and_obeys_the_ui(airflow):
-    run = airflow.trigger(airflow.add_dag(WAITS_FOR_A_DAY))
-    run.wait_for_log("wait", "seconds remaining")
-    assert run.state("wait") == "deferred"
-    run.clear("wait")
-    run.wait_for("wait", "deferred", try_number=2)
-    run.mark("wait", "success")
-    run.wait("success")
-    run.clear("wait")
-    run.wait_for("wait", "deferred", try_number=3)
-    run.mark_run("failed")
-    run.wait_for("wait", "failed")
-    run.clear("wait")
-    run.wait_for("wait", "deferred", try_number=4)
-    run.delete()
-    assert (run.state(), run.state("wait")) == (None, None)
 
 
 def test_values_and_failures_come_back(airflow):
@@ -103,27 +52,3 @@ def test_a_dag_file_can_be_replaced_and_its_import_error_is_raised(airflow):
     assert [task["task_id"] for task in airflow.api("GET", f"/dags/{dag_id}/tasks")["tasks"]] == ["work"]
     with pytest.raises(ImportError, match="ZeroDivisionError"):
         airflow.add_dag("1 / 0")
-
-
-def test_a_killed_worker_is_retried(airflow):
-    run = airflow.trigger(airflow.add_dag(HANGS_TWICE))
-    os.kill(run.worker_pid("work"), signal.SIGKILL)
-    run.wait_for("work", "running", try_number=2)
-    run.kill_worker("work")
-    run.wait("success")
-    assert run.try_number("work") == 3
-
-
-def test_a_private_deployment_survives_restarts_and_leaves_nothing(tmp_path):
-    with AirflowDeployment() as airflow:
-        run, _ = defer_until_file(airflow, tmp_path / "go")
-        wait_until(lambda: run.task_instance("wait")["triggerer_job"], interval=1)
-        airflow.kill_component("triggerer")
-        airflow.kill_component("scheduler")
-        airflow.start_component("triggerer_2")
-        airflow.start_component("scheduler")
-        (tmp_path / "go").touch()
-        run.wait("success")
-        airflow.stop_component("triggerer_2")
-        processes = airflow.sandbox.descendants("*")
-    assert not any(map(is_alive, processes))

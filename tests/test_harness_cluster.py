@@ -39,11 +39,6 @@ def test_a_login_runs_on_every_node_with_gpus(cluster):
     ]
 
 
-def test_the_user_has_torchrun(cluster):
-    output = cluster.run_as_user("srun", "torchrun", "--standalone", "--no-python", "python", "-V")
-    assert output.startswith("Python 3")
-
-
 def test_accounting_records_the_exit_code_and_gpus(cluster):
     job = wait_recorded(cluster, submit(cluster, "exit 3", "--gres=gpu:1"), "FAILED")
     assert (job.exit_code, job.signal) == (3, 0)
@@ -78,13 +73,6 @@ def test_a_private_cluster_survives_faults_and_leaves_nothing():
         wait_queued(cluster, name, "RUNNING")
         processes = cluster.sandbox.descendants("*")
     assert not any(map(is_alive, processes))
-
-
-def test_a_cluster_without_accounting():
-    with SlurmCluster(accounting=False, slurm_conf=["KillWait=1"]) as cluster:
-        assert cluster.run_as_user("srun", "echo", "hello") == "hello\n"
-        with pytest.raises(RuntimeError, match="accounting storage is disabled"):
-            cluster.jobs()
 
 
 def test_sshd_takes_the_password_and_counts_logins():

@@ -163,7 +163,12 @@ def test_two_jobs_on_one_node_get_different_ports(shell_backend):
     assert ports[0] != ports[1]
 
 
-@pytest.mark.parametrize("rendezvous", ["static", "c10d"])
+# The examples run the default rendezvous on every backend.
+@pytest.mark.parametrize(
+    ("backend", "rendezvous"),
+    [("slurm", "c10d"), ("local", "static"), ("lepton", "c10d")],
+    indirect=["backend"],
+)
 def test_torchrun_spans_the_nodes(task, tmp_path, rendezvous):
     (tmp_path / "src").mkdir()
     (tmp_path / "src/sum.py").write_text(

@@ -3,6 +3,8 @@
 from functools import partial
 from pathlib import Path
 
+import pytest
+
 from airflow_provider import LocalCode, Torchrun
 from harness.endings import checkpoint_file, failure, side_by_side
 from harness.host import Task
@@ -71,6 +73,8 @@ def is_interrupted_like_at_a_terminal(task):
     assert "timeout" not in Path(task.job.run_dir, "state/record").read_text()
 
 
+# On both clouds the same script keeps the time.
+@pytest.mark.parametrize("backend", ["slurm", "local", "dgx_cloud"], indirect=True)
 def test_every_way_to_meet_the_time_limit(backend):
     resumed, text = saves_and_is_resumed, "python trainer.py"
     torchrun = {"launcher": Torchrun(2), "nodes": 2, "ranks": 4, "stop_grace": "70s"}

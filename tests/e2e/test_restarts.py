@@ -9,6 +9,7 @@ import pytest
 from harness.airflow import AirflowDeployment
 from harness.host import Task, backend_for
 from harness.jobs import GATED, JobTask
+from harness.sandbox import is_alive
 from harness.sshd import Sshd
 from harness.waiting import wait_until
 
@@ -31,6 +32,8 @@ with DAG(DAG_ID, default_args={{"conn_id": {conn_id!r}}}):
 def airflow():
     with AirflowDeployment() as deployment:
         yield deployment
+        processes = deployment.sandbox.descendants("*")
+    assert not any(map(is_alive, processes))
 
 
 @contextmanager

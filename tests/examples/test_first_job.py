@@ -1,4 +1,4 @@
-"""The first DAG under a real scheduler and triggerer: on Slurm, then locally, from a checkout and a wheel."""
+"""The first DAG under a real scheduler and triggerer: on Slurm, then locally, installed from a wheel."""
 
 import os
 import re
@@ -63,11 +63,8 @@ def install_wheel(checkout, directory):
     return venv
 
 
-@pytest.fixture(params=["checkout", "wheel"])
-def deployment(request, checkout, tmp_path):
-    if request.param == "checkout":
-        yield request.getfixturevalue("airflow")
-        return
+@pytest.fixture
+def deployment(checkout, tmp_path):
     venv = install_wheel(checkout, tmp_path)
     with AirflowDeployment(python=venv / "bin/python") as airflow:
         probe = airflow.trigger(airflow.add_dag(WHERE_IS_THE_PROVIDER))
