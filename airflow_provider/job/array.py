@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import groupby
 
 from airflow_provider.job.cloud import parse_json_object
 from airflow_provider.job.errors import InvalidJob
@@ -12,6 +11,8 @@ from airflow_provider.job.values import MEGABYTE, parse_count
 
 MAX_ELEMENTS = 10_000
 MAX_PARAMS_BYTES = 16 * MEGABYTE
+# Slurm takes 4,096 characters, with the limit.
+LONGEST_SPELLING = 4080
 _RANGE = re.compile(r"([0-9]{1,7})(?:-([0-9]{1,7})(?::([0-9]{1,7}))?)?")
 
 
@@ -52,10 +53,14 @@ def parse_indices(field: str, text: str) -> tuple[int, ...]:
 
 
 def format_indices(indices: Iterable[int]) -> str:
-    runs = (
-        [index for _, index in run] for _, run in groupby(enumerate(sorted(indices)), lambda p: p[1] - p[0])
-    )
-    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    left, parts = sorted(indices, reverse=True), []
+    while left:
+        first = last = left.pop()
+        step = left[-1] - first if len(left) > 1 and left[-2] - left[-1] == left[-1] - first else 1
+        while left and left[-1] == last + step:
+            last = left.pop()
+        parts.append(str(first) if first == last else f"{first}-{last}{f':{step}' if step > 1 else ''}")
+    return ",".join(parts)
 
 
 def _checked(field: str, ranges: list[range]) -> tuple[int, ...]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from airflow_provider.backends.base import Backend, Element
-from airflow_provider.job.array import format_indices
+from airflow_provider.job.array import LONGEST_SPELLING, format_indices
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.layout import ArrayInfo
 from airflow_provider.job.result import element_result_bytes
@@ -41,9 +41,11 @@ def unfinished(indices: Iterable[int], elements: Mapping[int, Ran]) -> list[int]
 
 
 def sequel(array: ArrayInfo, job: JobRef, indices: Sequence[int]) -> ArrayInfo:
-    return (
-        replace(array, submitted=format_indices(indices), earlier=(*array.earlier, job)) if indices else array
-    )
+    """Indices that are too scattered for Slurm to take at once are left to the next retry."""
+    submitted = format_indices(indices)
+    if len(submitted) > LONGEST_SPELLING:
+        submitted = submitted[:LONGEST_SPELLING].rpartition(",")[0]
+    return replace(array, submitted=submitted, earlier=(*array.earlier, job))
 
 
 def resumable(elements: Mapping[int, Ran]) -> list[int]:
@@ -57,7 +59,8 @@ def judge(status: JobStatus, job: JobRef, array: ArrayInfo | None, elements: Map
     indices, max_failed = array.all_indices, array.max_failed
     failed = unfinished(indices, elements)
     hours = sum(ran.element.status.gpu_hours for ran in elements.values() if ran.run == job)
-    status = replace(status, gpu_hours=hours)
+    attempt = max((ran.element.status.attempt or 0 for ran in elements.values()), default=0)
+    status = replace(status, gpu_hours=hours, attempt=attempt or None)
     if status.cancellation and status.state is not State.SUCCEEDED:
         return replace(status, state=State.CANCELLED, reason=status.cancellation.reason)
     reason = f"{len(failed)} of {len(indices)} elements did not succeed" if failed else ""

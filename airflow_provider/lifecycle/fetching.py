@@ -20,12 +20,17 @@ def fetch(backend: Backend, patterns: Sequence[FilePattern], result: JobResult, 
     """The files of a member or an element go to a directory of its name or index."""
     elements = {str(element["index"]): element for element in result.get("elements", ())}
     parts = {**result.get("members", {}), **elements} or {"": result}
-    queries = {
-        FileQuery(_directory(pattern, part), pattern.glob, name if pattern.start else ""): pattern
-        for name, part in parts.items()
-        for pattern in patterns
-        if part["run_dir"]
-    }
+    # The elements of one run share their working directory.
+    of_runs = {posixpath.dirname(str(element["run_dir"])): element for element in elements.values()}
+    # A later run's file is the one to keep.
+    sharing: list[JobResult] = sorted(of_runs.values(), key=lambda element: -(element["attempt"] or 0))
+    queries: dict[FileQuery, FilePattern] = {}
+    for pattern in patterns:
+        is_shared = pattern.start == "" or bool(elements and pattern.start == "JOB_CODE_DIR")
+        owners = [("", each) for each in sharing or [result]] if is_shared else list(parts.items())
+        queries |= {
+            FileQuery(_directory(pattern, part), pattern.glob, name): pattern for name, part in owners
+        }
     files = backend.read_files(list(queries))
     for pattern in set(patterns) - {queries[file.query] for file in files}:
         log.warning("No file matches %s in fetch.", posixpath.normpath(f"{pattern.directory}/{pattern.glob}"))

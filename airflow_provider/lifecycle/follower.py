@@ -76,7 +76,10 @@ class Follower:
         news = _describe(status)
         if news == self.progress.last_news:
             return []
-        self.progress = replace(self.progress, last_news=news)
+        # An array's elements may come and go between two looks.
+        has_moved = status.counts and status.attempt
+        pending_since = None if has_moved else self.progress.pending_since
+        self.progress = replace(self.progress, last_news=news, pending_since=pending_since)
         return [news]
 
     def _failure_news(self, status: JobStatus) -> list[str]:

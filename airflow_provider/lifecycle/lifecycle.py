@@ -57,9 +57,7 @@ class Lifecycle:
         if state.try_number != self._host.try_number and not state.superseded:
             state = self._take_over(state)
         if state.superseded:
-            return self._retire(state.conn_id, state.job, state.ended) or self._submit(
-                self._submitter.plan(state)
-            )
+            return self._retire(state.conn_id, state.job, state.ended) or self._replace(state)
         if ending and ending.job.run_dir == state.job.run_dir and ending.status:
             return self._conclude(state, ending.status, ending)
         status = self._status(state)
@@ -99,6 +97,14 @@ class Lifecycle:
             return Watch(conn_id, job, self._order.poll_interval, relay_log=False, owns_job=True)
         backend.close_run(job)
         return None
+
+    def _replace(self, state: TaskState) -> Step:
+        left = self._submitter.elements_left(state)
+        if left == []:
+            # The array's last element succeeded just as it was cancelled.
+            adopted = replace(state, superseded=False, reported=False, try_number=self._host.try_number)
+            return self._conclude(adopted, JobStatus(State.SUCCEEDED, state.job.job_id), None)
+        return self._submit(self._submitter.plan(state, left))
 
     def _submit(self, state: TaskState) -> Step:
         try:
@@ -147,9 +153,9 @@ class Lifecycle:
         try:
             result = report(state.job, status, outputs, self._host.read_secret, elements)
         except JobFailed as failure:
-            self._fetch_if_possible(backend, failure.result)
             # A success is never marked so: if this worker dies now, the retry must not run it again.
             self._save(replace(state, reported=True))
+            self._fetch_if_possible(backend, failure.result)
             raise
         self._fetch(backend, result)
         return Done(result)

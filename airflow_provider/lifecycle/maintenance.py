@@ -81,7 +81,16 @@ class Caretaker:
         unclosed = [run.job for run in old if not run.is_closed]
         statuses = self.backend.poll(unclosed) if unclosed else {}
         live = {job for job, status in statuses.items() if status and status.state.is_live}
-        return [run for run in old if run.job not in live and not self._is_awaited(run)]
+        going = {run.job for run in old if run.job not in live and not self._is_awaited(run)}
+        # An array's results are spread over its runs, and a retry needs them all.
+        arrays = ((run, run.info.array) for run in inventory.runs if run.info and run.info.array)
+        needed = {
+            job.run_dir
+            for run, array in arrays
+            if run.job not in going or (run.info and self.is_task_live(run.info.owner))
+            for job in (run.job, *array.earlier)
+        }
+        return [run for run in old if run.job in going and run.job.run_dir not in needed]
 
     def _is_awaited(self, run: StoredRun) -> bool:
         return not run.is_closed and run.info is not None and self.is_task_live(run.info.owner)

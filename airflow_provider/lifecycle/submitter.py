@@ -30,7 +30,7 @@ class Submitter:
         self._stager = Stager(order, host)
         self._secret_values: Mapping[str, str] | None = None
 
-    def plan(self, before: TaskState | None) -> TaskState:
+    def plan(self, before: TaskState | None, elements_left: Sequence[int] | None = None) -> TaskState:
         """Save the state of a new job. A retry keeps the code of the job before it; a clear does not."""
         order, host = self._order, self._host
         backend = host.connect(order.conn_id)
@@ -40,7 +40,7 @@ class Submitter:
         if order.spec.fetch_to:
             host.check_fetch_target(order.spec.fetch_to)
         self._secrets()
-        array = self._array(before)
+        array = self._array(before, elements_left)
         if before and (before.generation, before.code_fingerprint) == (
             host.generation,
             order.code_fingerprint,
@@ -64,7 +64,9 @@ class Submitter:
         # What a resume depends on was met before its first part, and may be forgotten by now.
         spec = replace(self._order.spec, depends_on_jobs=()) if state.resumes else self._order.spec
         try:
-            spec = with_open_dependencies(self._host.connect(state.conn_id), spec)
+            spec = with_open_dependencies(
+                self._host.connect(state.conn_id), spec, time.time() - state.info.created_at
+            )
             submission = Submission(spec, str(state.job.run_dir), state.info, self._secrets())
             job_id = self._submit_with_code(state, submission)
         except Refused as error:
@@ -87,25 +89,21 @@ class Submitter:
             )
         return backend.submit(submission)
 
-    def _array(self, before: TaskState | None) -> ArrayInfo | None:
-        """A retry runs the elements that have not succeeded. A clear, or a change, runs all."""
-        order = self._order
-        if order.spec.array is None:
+    def elements_left(self, before: TaskState | None) -> list[int] | None:
+        """What a retry of an array has to run. `None` after a clear or a change, which run all."""
+        unchanged = (self._host.generation, self._order.fingerprint)
+        if not (before and before.info.array and (before.generation, before.fingerprint) == unchanged):
             return None
-        indices = order.spec.array.indices
-        is_retry = before and (before.generation, before.fingerprint) == (
-            self._host.generation,
-            order.fingerprint,
-        )
-        if not (before and is_retry and (array := before.info.array)):
-            return ArrayInfo(format_indices(indices), format_indices(indices), (), order.spec.max_failed)
-        left = arrays.unfinished(
-            indices, arrays.gather(self._host.connect(before.conn_id), before.job, array)
-        )
-        log.info(
-            "Of %d elements, %d have succeeded and do not run again.", len(indices), len(indices) - len(left)
-        )
-        return arrays.sequel(array, before.job, left)
+        elements = arrays.gather(self._host.connect(before.conn_id), before.job, before.info.array)
+        return arrays.unfinished(before.info.array.all_indices, elements)
+
+    def _array(self, before: TaskState | None, left: Sequence[int] | None) -> ArrayInfo | None:
+        spec = self._order.spec
+        if before and before.info.array and left:
+            log.info("Running the %d elements that have not succeeded.", len(left))
+            return arrays.sequel(before.info.array, before.job, left)
+        indices = spec.array and format_indices(spec.array.indices)
+        return ArrayInfo(indices, indices, (), spec.max_failed) if indices else None
 
     def _new_state(self, before: TaskState | None, pin: Pin, array: ArrayInfo | None) -> TaskState:
         order, host = self._order, self._host

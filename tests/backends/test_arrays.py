@@ -1,17 +1,22 @@
 """Job arrays, on real Slurm and locally."""
 
 import logging
+from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
 from airflow_provider import LocalCode
 from airflow_provider.job.errors import InvalidJob
-from airflow_provider.job.status import Cancellation
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.status import Cancellation, JobStatus, State
 from airflow_provider.lifecycle.follower import Follower
 from airflow_provider.lifecycle.log_relay import LogPosition
-from airflow_provider.lifecycle.lookout import Lookout
+from airflow_provider.lifecycle.lookout import Lookout, Sight
+from airflow_provider.lifecycle.maintenance import Caretaker
 from airflow_provider.lifecycle.outcome import collect
+from airflow_provider.lifecycle.steps import Watch
 from harness.endings import checkpoint_file, failure
 from harness.host import Task
 from harness.waiting import wait_until
@@ -140,6 +145,37 @@ def test_slurm_tells_what_became_of_an_element_that_could_not_write(slurm):
     first, second = result["elements"]
     assert first["state"] in ("failed", "cancelled")
     assert (first["job_id"], second["state"]) == (f"{result['job_id']}_0", "succeeded")
+
+
+def test_an_array_that_succeeded_just_as_it_was_replaced_does_not_run_again(local):
+    task = Task(local)
+    task.start(NOTE_START, array="0-1")
+    wait_until(lambda: not task.status.state.is_live)
+    task.save_state(replace(task.load_state(), superseded=True))
+
+    assert column(task.retried().run(NOTE_START, array="0-1"), "attempt") == [1, 1]
+
+
+def test_the_clean_up_keeps_the_runs_that_a_retry_builds_on(local):
+    task, command = Task(local), "(( JOB_INDEX == 0 || JOB_ATTEMPT > 1 ))"
+    failure(task, command, array="0-1")
+    wait_until(lambda: local.inventory().runs[0].idle)
+
+    removed = Caretaker(local, "test", lambda _: True).clean(timedelta(0), checkpoints=False, dry_run=False)
+
+    assert removed["runs"] == 0
+    assert column(task.retried().run(command, array="0-1"), "attempt") == [1, 2]
+
+
+def test_an_array_that_makes_progress_between_two_looks_has_not_waited():
+    watch = Watch("c", JobRef("/runs/a", "1"), owns_job=True, queued_at=1, pending_timeout=10)
+    follower = Follower(watch)
+
+    for now, counts in [(20, "2 pending, 1 succeeded"), (40, "1 pending, 2 succeeded")]:
+        follower.see(Sight(JobStatus(State.PENDING, "1", attempt=1, counts=counts)), now)
+        assert follower.probe.cancellation is None
+    follower.see(Sight(JobStatus(State.PENDING, "1", attempt=1, counts=counts)), 60)
+    assert "pending_timeout" in follower.probe.cancellation.reason
 
 
 def test_a_cloud_refuses_an_array_and_says_what_to_do(lepton):

@@ -2,10 +2,14 @@
 
 import pytest
 
+from airflow_provider.backends.slurm.rows import Row
+from airflow_provider.backends.slurm.verdict import job_status
 from airflow_provider.job.errors import InvalidJob, Refused
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.record import Record
 from airflow_provider.lifecycle.steps import Pause
-from harness.endings import failure, let_go, wait_for_output
-from harness.host import Task
+from harness.endings import checkpoint_file, failure, let_go, wait_for_output
+from harness.host import Task, backend_for
 from harness.jobs import GATED
 from harness.waiting import wait_until
 
@@ -30,13 +34,18 @@ def test_a_chain_waits_in_slurms_queue_with_any_type(slurm, cluster):
         task.start("true", **arguments)
         wait_until(lambda task=task: [job.reason for job in cluster.queue(task.task_id)] == ["Dependency"])
 
+    unwatched = Task(slurm).run("true", depends_on_jobs=output, detached=True)
+    last = Task(slurm)
+    last.start("true", depends_on_jobs=unwatched)
+
     let_go(first, exit_code=3)
 
     for name in ("any", "failure"):
         assert cases[name][0].run("true", **cases[name][1])["state"] == "succeeded"
     failed = failure(on_success, "true", depends_on_jobs=output)
     assert failed.permanent
-    assert "DependencyNeverSatisfied" in str(failed)
+    assert "a job that it depends on did not end as it must" in str(failed)
+    assert failure(last, "true", depends_on_jobs=unwatched).permanent
     assert cluster.queue(on_success.task_id) == []
 
 
@@ -52,7 +61,8 @@ def test_a_job_that_has_ended_is_judged_before_the_submit(shell_backend):
     assert Task(shell_backend).run("true", depends_on_jobs=done)["state"] == "succeeded"
 
 
-def test_an_id_that_slurm_never_knew_is_refused(slurm):
+def test_an_id_that_slurm_never_knew_is_refused_after_a_grace(cluster):
+    slurm = backend_for(cluster.connection(lost_after="2s"))
     with pytest.raises(Refused, match="nothing tells how that ended"):
         Task(slurm).run("true", depends_on_jobs="afterany:9999999")
     with pytest.raises(InvalidJob, match="Slurm job id"):
@@ -67,3 +77,25 @@ def test_without_a_queue_the_submit_waits(local):
     assert task.status is None
     let_go(first)
     assert task.run("true", depends_on_jobs=output)["state"] == "succeeded"
+
+
+def test_an_array_named_by_its_id_has_failed_though_the_queue_forgot_the_element():
+    failed, completed = Row("5_0", "FAILED", 3, 1, "n1", "a"), Row("5_1", "COMPLETED", 0, 1, "n1", "a")
+
+    assert job_status(JobRef(None, "5"), Record(), [completed], [failed, completed]).state == "failed"
+
+
+def test_with_aftercorr_only_the_element_whose_twin_failed_is_dropped(slurm):
+    gated = 'until [[ -e $JOB_CHECKPOINT_DIR/../go ]]; do sleep 0.2; done; exit "$(( JOB_INDEX == 0 ))"'
+    first, second = Task(slurm), Task(slurm)
+    arguments = {"array": "0-1", "max_failed": 1, "dependency_type": "aftercorr"}
+    arguments["depends_on_jobs"] = first.run(gated, array="0-1", detached=True)
+    second.start("true", **arguments)
+
+    wait_until(checkpoint_file(first, "0").exists)
+    checkpoint_file(first, "go").touch()
+
+    assert [each["state"] for each in second.run("true", **arguments)["elements"]] == [
+        "cancelled",
+        "succeeded",
+    ]

@@ -77,17 +77,12 @@ def test_files_are_fetched_by_pattern_and_one_past_the_limit_is_left_out(task, t
 
 
 def test_the_files_of_a_failed_array_are_fetched_by_element(local, tmp_path):
-    command = 'echo "$JOB_INDEX" >"$JOB_RUN_DIR/note"; exit "$JOB_INDEX"'
+    command = 'echo "$JOB_INDEX" | tee "$JOB_RUN_DIR/note" >"$JOB_INDEX.txt"; exit "$JOB_INDEX"'
+    patterns = [f"{job_var('JOB_RUN_DIR')}/note", "*.txt"]
 
-    failure(
-        Task(local),
-        command,
-        array="0-1",
-        fetch=f"{job_var('JOB_RUN_DIR')}/note",
-        fetch_to=str(tmp_path / "out"),
-    )
+    failure(Task(local), command, array="0-1", fetch=patterns, fetch_to=str(tmp_path / "out"))
 
-    assert files_in(tmp_path / "out") == {"0/note": "0\n", "1/note": "1\n"}
+    assert files_in(tmp_path / "out") == {"0/note": "0\n", "1/note": "1\n", "0.txt": "0\n", "1.txt": "1\n"}
 
 
 def test_a_fetch_that_fails_is_retried_without_a_new_job(local, tmp_path):

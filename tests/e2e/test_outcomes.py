@@ -4,7 +4,10 @@ import secrets
 
 import pytest
 
+from airflow_provider.job.errors import Refused
 from harness.cluster import SlurmCluster
+from harness.host import Task, backend_for
+from harness.waiting import wait_until
 
 pytestmark = pytest.mark.xdist_group("outcomes")
 
@@ -97,3 +100,11 @@ def test_a_job_is_resumed_across_time_limits_and_each_line_shows_once(run, clust
     assert [job.exit_code for job in jobs] == [124, 124, 0]
     seconds = sum((job.end - job.start).seconds for job in jobs)
     assert run.xcom("resumed")["gpu_hours"] * 3600 == pytest.approx(seconds, rel=0.35)
+
+
+def test_an_array_that_can_never_fit_the_submit_limit_is_refused(run, cluster):
+    run.wait()
+    wait_until(lambda: not cluster.queue())
+
+    with pytest.raises(Refused, match="more elements than this user may have"):
+        Task(backend_for(cluster.connection())).run("true", array="0-1", qos="single")

@@ -38,9 +38,10 @@ READ_ELEMENTS = rf"""
 cd "$run/elements" 2>/dev/null || exit 0
 LC_ALL=C
 for index in [0-9]*; do
+    [[ -e $index/state/record ]] || continue
     record='' params='' result=''
     IFS= read -rd '' record <"$index/state/record"
-    IFS= read -rd '' params <"$index/params.json" || [[ $params ]] || continue
+    IFS= read -rd '' params <"$index/params.json"
     [[ -f $index/result.json ]] && IFS= read -rd '' -n "$(( limit + 1 ))" result <"$index/result.json"
     printf '%s\0' "$index" "$record" "$params" "$result"
     [[ ! $record || $record == *' exit=0'$'\n' ]] || tail -c {_TAIL_BYTES} "$index/job.log" | tr -d '\0'
@@ -110,6 +111,7 @@ def array_status(marks: Marks, states: Mapping[int, State], record: Record, job_
         job_id,
         reason=record.cancellation.reason if record.cancellation and state is State.CANCELLED else "",
         cancellation=record.cancellation,
+        attempt=1 if marks.states or counts[State.PENDING] < len(marks.indices) else None,
         counts=summary,
         failures={str(index): text for index, text in marks.last_output.items()} if state.is_live else {},
     )

@@ -23,10 +23,10 @@ def whole_status(marks: Marks, record: Record, rows: Sequence[Row], job_id: str 
     if rows:
         states = {index: State.FAILED if state is State.LOST else state for index, state in states.items()}
     status = array_status(marks, states, record, job_id)
-    if status.state is not State.PENDING or not (row := verdict.deciding_row(rows, Record())):
+    queued = [verdict.live_status(row, Record()) for row in rows if not verdict.is_final(row)]
+    if status.state is not State.PENDING or not queued:
         return status
-    queued = verdict.live_status(row, Record())
-    return replace(status, reason=queued.reason, never_starts=queued.never_starts)
+    return replace(status, reason=queued[0].reason, never_starts=all(each.never_starts for each in queued))
 
 
 def final_elements(

@@ -18,7 +18,7 @@ from airflow_provider.backends.slurm.refusals import submit_error
 from airflow_provider.backends.slurm.rows import Row, parse_accounting, parse_queue
 from airflow_provider.backends.slurm.settings import SlurmSettings
 from airflow_provider.backends.slurm.whole_job import whole_job_flags
-from airflow_provider.job.errors import GpuJobsError, InvalidJob, Outage, Refused
+from airflow_provider.job.errors import GpuJobsError, InvalidJob, Outage, Refused, Throttled
 from airflow_provider.job.flags import Flags, flag_words
 from airflow_provider.job.identity import TOKEN_LENGTH, JobRef
 from airflow_provider.job.layout import Roots
@@ -99,6 +99,21 @@ class SlurmBackend(RunDirBackend):
             for site in sites
             for member in site.members
         }
+
+    def submit(self, submission: Submission) -> str:
+        try:
+            return super().submit(submission)
+        except Throttled as error:
+            if submission.info.array and "MaxSubmit" in str(error) and not self._has_live_jobs():
+                raise Refused(
+                    "The array has more elements than this user may have in the queue. Split it, or use "
+                    f"another qos. {error}"
+                ) from None
+            raise
+
+    def _has_live_jobs(self) -> bool:
+        rows = parse_queue(self._call(self._commands.queue(())).decode(errors="replace"))
+        return not all(map(verdict.is_final, rows))
 
     def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
         sightings = self._look(jobs)

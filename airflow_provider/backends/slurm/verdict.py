@@ -7,7 +7,7 @@ from dataclasses import replace
 from airflow_provider.backends.slurm.rows import Row
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.record import SECONDS_PER_HOUR, Record, describe_exit
-from airflow_provider.job.status import JobStatus, State
+from airflow_provider.job.status import Cancellation, JobStatus, State
 
 # Any other state, also one from a newer Slurm, means that the job may still run.
 FINAL_STATES = {
@@ -63,11 +63,16 @@ def job_status(
 ) -> JobStatus | None:
     """`accounted` holds the job's rows and those of its steps, oldest first."""
     runs = [row for row in accounted if not row.is_step and record.owner_id in (None, row.whole_id)]
-    last_run = deciding_row(list({row.job_id: row for row in runs}.values()), record)
+    latest = list({row.job_id: row for row in runs}.values())
+    last_run = deciding_row([row for row in latest if is_final(row)] if queued else latest, record)
     # Accounting that lags may hold only the run before a requeue, which looks just as final.
     is_current = last_run and sum(row.job_id == last_run.job_id for row in runs) >= len(record.attempts)
     account = last_run if last_run and is_final(last_run) and is_current else None
-    row = deciding_row(queued, record) or account
+    # The queue forgets an array's elements one by one.
+    is_forgotten = (
+        account and "_" in account.job_id and account.job_id not in {each.job_id for each in queued}
+    )
+    row = deciding_row([*queued, account] if account and is_forgotten else queued, record) or account
     if row is None:
         if not (known_id(job, record) or record.cancellation or runs):
             return None
@@ -113,7 +118,8 @@ def _final(row: Row, record: Record, accounted: Sequence[Row], account: Row | No
     elif row.state == "CANCELLED" and record.cancellation:
         reason = record.cancellation.reason
     elif row.state == "CANCELLED" and row.reason.startswith("Dependency"):
-        reason = "a job that it depends on did not end as it must"
+        never = Cancellation("a job that it depends on did not end as it must", permanent=True)
+        return replace(record.status(state, never.reason), cancellation=never)
     elif row.state == "CANCELLED" and account and account.cancelled_by:
         reason = f"it was cancelled by {account.cancelled_by}"
     return replace(record.status(state, reason), exit_code=own.exit_code or row.exit_code or None)

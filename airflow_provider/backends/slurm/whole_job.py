@@ -15,4 +15,6 @@ def whole_job_flags(submission: Submission) -> Flags:
         flags |= {"array": indices, "output": _ELEMENT_LOG, "error": _ELEMENT_LOG}
     if spec.depends_on_jobs:
         flags["dependency"] = ",".join(f"{each.kind}:{each.job.job_id}" for each in spec.depends_on_jobs)
+        # Or a job that nobody watches would wait for ever, and with it all that depend on it.
+        flags["kill-on-invalid-dep"] = "yes"
     return flags
