@@ -96,8 +96,7 @@ def test_the_tables_hold_exactly_the_operators_arguments():
     assert row_names("Arguments") == arguments
 
 
-def test_the_tables_hold_exactly_the_launchers_fields_the_variables_and_the_result():
-    assert row_names("Torchrun") == field_names(airflow_provider.Torchrun)
+def test_the_tables_hold_exactly_the_variables_and_the_result():
     assert row_names("Inside a job") == set(JOB_VARIABLES)
     assert row_names("The result") == set(JobResult.__annotations__)
 

@@ -1,14 +1,13 @@
 # Samples the given GPUs until a line comes on standard input, and then tells job.sh what it saw.
 measure_gpus() {
     local -A count=() sum=() peak=()
-    local -a selection=()
-    local answer memory utilization has_complained=''
+    local answer index uuid memory utilization has_complained=''
     trap '' TERM HUP INT USR1 USR2
-    [[ $1 == all ]] || selection=("--id=$1")
     while :; do
-        if answer=$(timeout -s KILL 20 nvidia-smi "${selection[@]}" \
-            --query-gpu=memory.used,utilization.gpu --format=csv,noheader,nounits 2>&1 </dev/null 3>&-); then
-            while IFS=', ' read -r memory utilization; do
+        if answer=$(timeout -s KILL 20 nvidia-smi --query-gpu=index,uuid,memory.used,utilization.gpu \
+            --format=csv,noheader,nounits 2>&1 </dev/null 3>&-); then
+            while IFS=', ' read -r index uuid memory utilization; do
+                is_among "$1" "$index" "$uuid" || continue
                 take_sample memory "$memory"
                 take_sample utilization "$utilization"
             done <<<"$answer"
@@ -20,6 +19,15 @@ measure_gpus() {
         (( $? > 128 )) || break
     done
     echo "gpujobs-note gpus.$JOB_RANK $(summary memory) $(summary utilization)" >&3
+}
+
+# CUDA_VISIBLE_DEVICES names a GPU by its index, or by the start of its UUID.
+is_among() {
+    local name
+    for name in ${1//,/ }; do
+        [[ $name == all || $name == "$2" || ($name == GPU-* && $3 == "$name"*) ]] && return
+    done
+    return 1
 }
 
 # What a GPU cannot measure, it reports as [N/A] or [Not Supported].
