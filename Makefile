@@ -42,6 +42,8 @@ venv: $(TEST_ENV)
 system-packages:
 	tests/harness/install-packages.sh
 	tests/harness/install-seaweedfs.sh
+	tests/harness/install-containers.sh
+	tests/harness/install-launchers.sh
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -31,6 +31,9 @@ _SLURM = {
         "account": _field("Account", "The default Slurm account."),
         "partition": _field("Partition", "The default partition."),
         "qos": _field("QOS", "The default quality of service."),
+        "container_runtime": _field(
+            "Container runtime", "pyxis, apptainer or singularity. Default: the first that the cluster has."
+        ),
         "clusters": _field("Cluster", "As for sbatch -M, where the login node serves several."),
         "login_setup": _field(
             "Login setup", "Shell text that puts Slurm on PATH, such as: module load slurm"
@@ -55,7 +58,14 @@ _LOCAL = {
     "connection-type": "gpujobs_local",
     "hook-class-name": "airflow_provider.hooks.local.LocalHook",
     "hook-name": "GPU jobs on this machine",
-    "conn-fields": _ROOTS,
+    "conn-fields": {
+        **_ROOTS,
+        "container_runtime": _field("Container runtime", "docker or podman. Default: the first that works."),
+        "docker_command": _field("Docker command", "Runs in place of docker or podman, such as: sudo docker"),
+        "docker_options": _field(
+            "Docker options", "More options of docker run, such as: --ulimit memlock=-1"
+        ),
+    },
     "ui-field-behaviour": {
         "hidden-fields": ["host", "port", "login", "password", "schema"],
         "relabeling": {},

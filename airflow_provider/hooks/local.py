@@ -5,7 +5,8 @@ from airflow.sdk import Connection
 from airflow_provider.backends.base import Backend
 from airflow_provider.backends.containers.setup import ContainerSettings
 from airflow_provider.backends.local.backend import LocalBackend
-from airflow_provider.hooks.base import JobHook, roots
+from airflow_provider.hooks.base import JobHook, optional_line, roots
+from airflow_provider.hooks.words import words_of
 
 
 class LocalHook(JobHook):
@@ -17,4 +18,10 @@ class LocalHook(JobHook):
 
     @classmethod
     def backend(cls, connection: Connection | None) -> Backend:
-        return LocalBackend(roots(cls._extras(connection) if connection else {}), ContainerSettings())
+        extras = cls._extras(connection) if connection else {}
+        containers = ContainerSettings(
+            container_runtime=optional_line(extras, "container_runtime"),
+            docker_command=tuple(words_of(extras, "docker_command")),
+            docker_options=tuple(words_of(extras, "docker_options")),
+        )
+        return LocalBackend(roots(extras), containers)

@@ -1,7 +1,5 @@
 """The `slurm` connection. An `ssh` connection works too."""
 
-import json
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +13,7 @@ from airflow_provider.backends.shell.ssh_settings import SshSettings
 from airflow_provider.backends.slurm.backend import SlurmBackend
 from airflow_provider.backends.slurm.settings import SlurmSettings
 from airflow_provider.hooks.base import JobHook, optional_line, roots
+from airflow_provider.hooks.words import words_of
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.values import parse_duration, parse_text
 
@@ -35,11 +34,12 @@ class SlurmHook(JobHook):
         if connection is None:
             raise InvalidJob("conn_id is empty. Name a connection of the type 'slurm' or 'ssh'.")
         extras = cls._extras(connection)
-        return SlurmBackend(_shell(connection, extras), roots(extras), _settings(extras), ContainerSettings())
+        containers = ContainerSettings(optional_line(extras, "container_runtime"))
+        return SlurmBackend(_shell(connection, extras), roots(extras), _settings(extras), containers)
 
 
 def _shell(connection: Connection, extras: Mapping[str, Any]) -> Shell:
-    prefix = _prefix(extras.get("command_prefix", []))
+    prefix = words_of(extras, "command_prefix")
     if not (connection.host or "").strip():
         return ProcessShell(prefix)
     # Only those who connect wait for paramiko's import.
@@ -48,20 +48,6 @@ def _shell(connection: Connection, extras: Mapping[str, Any]) -> Shell:
     host = str(connection.host)
     settings = SshSettings.from_fields(host, connection.port, connection.login, connection.password, extras)
     return SshShell(settings, prefix)
-
-
-def _prefix(value: object) -> list[str]:
-    field = "The connection's command_prefix"
-    words = value if isinstance(value, list) else _split(field, parse_text(field, value))
-    return [parse_text(field, word) for word in words]
-
-
-def _split(field: str, text: str) -> list[object]:
-    try:
-        # The form's field holds text, also when someone types a JSON list into it.
-        return list(json.loads(text) if text.lstrip().startswith("[") else shlex.split(text))
-    except ValueError as error:
-        raise InvalidJob(f"{field} cannot be split into words: {error}.") from None
 
 
 def _login_setup(value: object) -> str:

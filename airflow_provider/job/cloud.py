@@ -1,4 +1,4 @@
-"""The values that only the clouds take: mounts, secrets that a platform holds, and raw parts of a request."""
+"""Mounts, and what only the clouds take: secrets that a platform holds, and raw parts of a request."""
 
 import json
 import re

@@ -1,0 +1,129 @@
+"""What must hold in a container, whatever runs it."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+from airflow_provider import LocalCode, LogLine
+from airflow_provider.job.status import Cancellation
+from harness.endings import failure, start_running
+from harness.host import Task
+
+AWKWARD = 'it\'s "$HOME" `id` \\ *\nü'
+SECRET = "hunter2-$(id)'"
+LOOK_AROUND = """
+set -e
+[[ -e /in-image && $PWD == "$JOB_CODE_DIR" && $MASTER_PORT != 1 ]]
+shipped="$(</nemo_run/code/a.txt) $(</nemo_run/configs/c.txt)"
+echo "$NODE_RANK/$NNODES $FROM_IMAGE $shipped $(</data/d.txt) $TOKEN"
+if touch /data/new 2>/dev/null; then exit 9; fi
+printf %s "$PLAIN$TOKEN" >"$JOB_CHECKPOINT_DIR/saw.$NODE_RANK"
+echo made >/outputs/made
+echo changed >>b.txt
+echo 7 >"$JOB_RESULT_FILE"
+"""
+SAVES_ON_TERM = """
+trap 'sleep 0.5; echo saved >"$JOB_CHECKPOINT_DIR/saved"; exit 0' TERM
+echo "it is up"
+while :; do sleep 0.1; done
+"""
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path.parent
+
+
+def assert_clean_scripts(run_dir):
+    scripts = [path for path in Path(run_dir).rglob("*.sh") if path.name != "secrets.sh"]
+    checked = subprocess.run(
+        [shutil.which("shellcheck"), *scripts], capture_output=True, text=True, check=False
+    )
+    assert "container.sh" in [path.name for path in scripts]
+    assert checked.returncode == 0, checked.stdout
+
+
+def has_everything_in_place(backend, scratch, **arguments):
+    """The job's user can write to `scratch`."""
+    write(scratch / "src/a.txt", "code")
+    code, data = write(scratch / "src/b.txt", "b"), write(scratch / "my data/d.txt", "data")
+    data.chmod(0o777)
+    task = Task(backend, variables={"key": SECRET})
+
+    result = task.run(
+        LOOK_AROUND,
+        code=LocalCode(code),
+        nodes=2,
+        mounts=[f"{data}:/data:ro", "./out:/outputs"],
+        configs={"c.txt": "config"},
+        env={"PLAIN": AWKWARD},
+        secrets={"TOKEN": "key"},
+        host_setup=f"[[ ! -e /in-image ]]\n{arguments.pop('host_setup', '')}",
+        log_file=f"{scratch}/logs/%n.log",
+        **arguments,
+    )
+
+    run_dir = Path(result["run_dir"])
+    assert result["result"] == 7
+    for node in (0, 1):
+        line = f"{node}/2 image code config data ***\n"
+        assert line in task.job_log
+        assert (scratch / f"logs/{node}.log").read_text() == line
+        assert Path(result["checkpoint_dir"], f"saw.{node}").read_text() == AWKWARD + SECRET
+    assert (run_dir / "out/made").stat().st_uid == run_dir.stat().st_uid
+    assert (run_dir / "code/a.txt").stat().st_nlink == 1
+    return result
+
+
+def fails_with_its_exit_code(backend, **arguments):
+    error = failure(Task(backend), "echo the last words; exit 3", **arguments)
+
+    assert (error.result["state"], error.result["exit_code"]) == ("failed", 3)
+    assert "the last words" in str(error)
+
+
+def saves_when_cancelled(backend, **arguments):
+    task = Task(backend)
+    start_running(task, SAVES_ON_TERM, **arguments)
+
+    backend.cancel(task.job, Cancellation("enough"))
+
+    result = failure(task, SAVES_ON_TERM, **arguments).result
+    assert result["state"] == "cancelled"
+    assert Path(result["checkpoint_dir"], "saved").exists()
+    return result
+
+
+def runs_an_array(backend, **arguments):
+    command = 'cat /nemo_run/params.json /nemo_run/configs/c >"$JOB_CHECKPOINT_DIR/seen"'
+
+    result = Task(backend).run(command, array=[{"lr": 5}, {"lr": 6}], configs={"c": "end"}, **arguments)
+
+    seen = [Path(result["checkpoint_dir"], f"{index}/seen").read_text() for index in (0, 1)]
+    assert [json.loads(text.removesuffix("end")) for text in seen] == [{"lr": 5}, {"lr": 6}]
+    return result
+
+
+def runs_a_group(backend, scratch, **arguments):
+    """A service and its guest in containers, and a client on the host."""
+    own_code = write(scratch / "on host/here.txt", "here")
+    serve = 'cat here.txt /nemo_run/configs/c >"$JOB_CHECKPOINT_DIR/../seen"; echo serving; sleep 300'
+    members = {
+        "server": {
+            "command": f"[[ -e /in-image ]] || exit 9; {serve}",
+            "service": True,
+            "ready": LogLine("serving"),
+            "code_dir": str(own_code),
+            "configs": {"c": " too"},
+            **arguments,
+        },
+        "guest": {"command": "[[ -e /in-image && $JOB_PORT_SERVER ]]", "colocate": "server"},
+        "client": {"command": "[[ ! -e /in-image ]]", "after": ["server"]},
+    }
+
+    result = Task(backend).run(members)
+
+    assert Path(result["checkpoint_dir"], "seen").read_text() == "here too"
+    return result

@@ -1,0 +1,67 @@
+"""Image references and paths stay text."""
+
+import contextlib
+import subprocess
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from airflow_provider.backends.containers.image import parse_image
+from airflow_provider.backends.containers.script import container_script
+from airflow_provider.backends.containers.settings import ContainerSettings
+from airflow_provider.job.cloud import Mount
+from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.spec import JobSpec
+
+DIGEST = "@sha256:" + "0" * 64
+NAMES = st.text(" '*?;&|<>(){}[]#~!=%-üa\t", min_size=1, max_size=12)
+
+
+@pytest.mark.parametrize(
+    ("text", "docker", "pyxis"),
+    [
+        ("ubuntu:24.04", "ubuntu:24.04", "ubuntu:24.04"),
+        ("team/app", "team/app", "team/app"),
+        ("docker.io/team/app", "docker.io/team/app", "team/app"),
+        ("r.example/team/app:1", "r.example/team/app:1", "r.example#team/app:1"),
+        ("docker://r.example#team/app:1", "r.example/team/app:1", "r.example#team/app:1"),
+        ("localhost/app", "localhost/app", "localhost#app"),
+        (f"hub:5000/app:1{DIGEST}", f"hub:5000/app{DIGEST}", f"hub:5000#app{DIGEST}"),
+    ],
+)
+def test_one_reference_serves_every_runtime(text, docker, pyxis):
+    image = parse_image(text)
+
+    assert (image.for_docker, image.for_pyxis, image.for_apptainer) == (docker, pyxis, f"docker://{docker}")
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from([*"/#:.-@ a1", "r.example", "docker://", DIGEST]), max_size=8).map("".join))
+def test_a_reference_is_refused_or_means_the_same_when_read_again(text):
+    with contextlib.suppress(InvalidJob):
+        image = parse_image(text)
+        assert not image.for_docker.startswith("-")
+        assert parse_image(image.for_pyxis) == image
+
+
+@settings(max_examples=25)
+@given(source=NAMES, target=NAMES, image=NAMES, runtime=st.sampled_from(["pyxis", "apptainer"]))
+def test_paths_reach_the_runtime_unchanged(tmp_path_factory, source, target, image, runtime):
+    top = tmp_path_factory.mktemp("run")
+    (top / source).mkdir()
+    mounts = (Mount(f"{top}/{source}", f"/a{target}", read_only=True), Mount(f"./{source}", f"/b{target}"))
+    spec = JobSpec("true", image=f"/{image}.sqsh", mounts=mounts, container_runtime=runtime)
+    for name in ("srun", "apptainer"):
+        (top / name).write_text("#!/bin/sh\nprintf '%s\\0' \"$@\"")
+        (top / name).chmod(0o755)
+    paths = dict.fromkeys(("GPUJOBS_TOP_DIR", "JOB_RUN_DIR", "JOB_CHECKPOINT_DIR"), str(top))
+    script = container_script(spec, ContainerSettings(), is_member=False)
+
+    printed = subprocess.check_output(
+        ["bash", "-c", script, "-", "task"], env={"PATH": f"{top}:/usr/bin:/bin", **paths}, text=True
+    )
+
+    pieces = printed.replace("--container-mounts=", "").replace("--container-image=", "")
+    wanted = {spec.image, f"{top}/{source}:/a{target}:ro", f"{top}/{source}:/b{target}"}
+    assert wanted <= set(pieces.replace(",", "\0").split("\0"))
