@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # End-to-end tests mostly wait, so more workers than cores pays.
-WORKERS ?= 4
+WORKERS ?= 6
 PYTEST_ARGS ?=
 DEMO_ARGS ?=
 BENCH_ARGS ?=

@@ -50,7 +50,12 @@ def test_the_form_has_both_types_and_their_fields():
     for hook in (SlurmHook, LocalHook):
         assert manager.hooks[hook.conn_type].hook_class_name == f"{hook.__module__}.{hook.__name__}"
         assert "schema" in manager.field_behaviours[hook.conn_type]["hidden_fields"]
-    assert form_fields("gpujobs_local") == {"root_dir", "checkpoint_root"}
+    assert form_fields("gpujobs_local") >= {
+        "root_dir",
+        "checkpoint_root",
+        "container_runtime",
+        "docker_command",
+    }
     assert form_fields("slurm") >= {"key_file", "private_key", "host_key", "root_dir", "account", "clusters"}
 
 
