@@ -1,4 +1,4 @@
-"""A Python with torch, Ray and ft_launcher for the cluster's user, who may be unable to read the tests' own."""
+"""A Python with the launchers for the cluster's user, who may be unable to read the tests' own."""
 
 import os
 import shutil

@@ -1,6 +1,7 @@
 import contextlib
 import ctypes
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,16 @@ def loopback_only():
             assert libc.setns(outside.fileno(), CLONE_NEWNET) == 0
 
 
+def _own_cluster(stack):
+    """PMIx needs a temporary directory for each node."""
+    scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gpujobs-tmpfs-", dir="/tmp")))
+    scratch.chmod(0o755)
+    for node in SlurmCluster.nodes:
+        (scratch / node).mkdir()
+        (scratch / node).chmod(0o1777)
+    return stack.enter_context(SlurmCluster(accounting=False, slurm_conf=[f"TmpFS={scratch}/%n"]))
+
+
 @pytest.fixture
 def backend(request, tmp_path):
     """Parametrize it indirectly, with "slurm", "local" or a cloud."""
@@ -46,7 +57,7 @@ def backend(request, tmp_path):
                 "extra": {"root_dir": str(tmp_path / "the 100% root")},
             }
         elif is_apart:
-            connection = stack.enter_context(SlurmCluster(accounting=False)).connection()
+            connection = _own_cluster(stack).connection()
         else:
             connection = request.getfixturevalue("cluster").connection()
         yield backend_for(connection)

@@ -9,7 +9,7 @@ import pytest
 from launching import PROGRAMS, on
 
 from airflow_provider import RayCluster, job_var
-from harness.endings import checkpoint_file, failure, let_go, wait_for_output
+from harness.endings import checkpoint_file, failure, let_go
 from harness.host import Task
 from harness.waiting import wait_until
 
@@ -25,7 +25,7 @@ def job(with_programs):
         "gpus_per_node": 1,
         "cpus_per_task": 1,
         "memory": "1G",
-        # Even with statistics off, Ray reports that they are, and without this file it asks which cloud it is on.
+        # With statistics off, Ray still reports that, and without this file it asks which cloud it is on.
         "configs": {"ray_bootstrap_config.yaml": "max_workers: 0"},
         "env": {"HOME": job_var("JOB_CONFIG_DIR"), "RAY_USAGE_STATS_REPORT_URL": "off"},
     }
@@ -54,7 +54,12 @@ def test_two_clusters_share_a_node_and_each_ends_alone(backend, job):
     wide.start("python driver.py 0", **on_two)
     narrow.start(["python", "driver.py", "3"], **on_one)
     for task in (wide, narrow):
-        wait_for_output(task, "The driver is up")
+        wait_until(
+            lambda task=task: "The driver is up" in task.job_log or not task.status.state.is_live,
+            120,
+            interval=0.5,
+        )
+        assert task.status.state.is_live, task.job_log
 
     let_go(narrow)
     failed = failure(narrow, ["python", "driver.py", "3"], **on_one)
@@ -80,8 +85,8 @@ def test_a_member_on_a_cloud_has_a_cluster_of_its_pods(backend, job):
 @on("local")
 def test_the_stop_signal_reaches_the_driver_and_spares_ray(backend, job):
     task = Task(backend)
-    # Unlike the other tests' Ray, this one has Ray Client. The signal is due at once,
-    # so its timer is held until the driver is up.
+    # Unlike the other tests' Ray, this one has Ray Client.
+    # The signal is due at once, so its timer is held until the driver is up.
     held = {
         **job,
         "setup": f"PATH={Path(sys.executable).parent}:$PATH",
@@ -95,7 +100,7 @@ def test_the_stop_signal_reaches_the_driver_and_spares_ray(backend, job):
 
     failed = failure(task, ["python", "driver.py", "0"], **held)
 
-    assert failed.result["state"] == "timed_out"
+    assert failed.result["state"] == "timed_out", failed
     assert Path(failed.result["run_dir"], "result.json").read_text().startswith('{"nodes": [0]')
     assert not checkpoint_file(task, "go").exists()
     assert not ray_processes()
