@@ -94,7 +94,10 @@ def test_the_stop_signal_reaches_the_driver_and_spares_ray(backend, job):
         "stop_grace": "3595s",
     }
     held["host_setup"] = """
-        date() { until grep -q "The driver is up" "$JOB_RUN_DIR/job.log"; do sleep 0.2; done; command date "$@"; }
+        date() {
+            until grep -q "The driver is up" "$JOB_RUN_DIR/job.log"; do sleep 0.2; done
+            command date "$@"
+        }
         export -f date
     """
 
