@@ -126,5 +126,13 @@ def get_provider_info() -> dict[str, Any]:
         "description": "Run distributed training jobs, exactly once and with their true outcome.",
         "versions": [version(PACKAGE)],
         "connection-types": [_SLURM, _LOCAL, _DGX_CLOUD, _LEPTON],
+        "task-decorators": [
+            {"name": name, "class-name": f"airflow_provider.decorators.tasks.{name}_task"}
+            for name in ("slurm", "dgx_cloud", "lepton", "gpu_job")
+        ],
+        "plugins": [{"name": "gpu_jobs", "plugin-class": "airflow_provider.ui.plugin.GpuJobsPlugin"}],
+        "extra-links": [
+            f"airflow_provider.operators.links.{name}" for name in ("JobPageLink", "ConsoleLink")
+        ],
         "config": {"gpujobs": {"description": "GPU jobs.", "options": {"deployment": _DEPLOYMENT}}},
     }

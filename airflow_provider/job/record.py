@@ -4,7 +4,7 @@ import signal
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from airflow_provider.job.status import Cancellation, JobStatus, State
+from airflow_provider.job.status import Cancellation, JobStatus, Span, State
 
 SECONDS_PER_HOUR = 3600
 SIGNAL_EXIT_BASE = 128
@@ -53,8 +53,12 @@ class Attempt:
         return _number(self.start, "time")
 
     @property
+    def ended(self) -> int | None:
+        return _number(self.end or {}, "time")
+
+    @property
     def seconds(self) -> int | None:
-        began, ended = self.began, _number(self.end or {}, "time")
+        began, ended = self.began, self.ended
         return None if began is None or ended is None else ended - began
 
 
@@ -107,6 +111,8 @@ class Record:
             has_log=bool(self.attempts),
             nodes=start.get("nodes", ""),
             gpu_hours=self.gpu_hours(),
+            gpus=_number(start, "gpus") or 0,
+            spans=tuple(Span(each.began, each.ended) for each in self.attempts if each.began),
             cancellation=self.cancellation,
         )
 

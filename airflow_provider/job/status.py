@@ -44,6 +44,14 @@ class Cancellation:
 
 
 @dataclass(frozen=True)
+class Span:
+    """One start of a job, in seconds since the epoch. It has no end while it runs, or if it was killed."""
+
+    start: int
+    end: int | None = None
+
+
+@dataclass(frozen=True)
 class JobStatus:
     """A backend says LOST whenever it finds no trace. Whoever watches believes it only after a grace."""
 
@@ -54,6 +62,8 @@ class JobStatus:
     attempt: int | None = None
     nodes: str = ""
     gpu_hours: float = 0.0
+    gpus: int = 0
+    spans: tuple[Span, ...] = ()
     start_estimate: str = ""
     never_starts: bool = False
     has_log: bool = False

@@ -1,0 +1,1 @@
+"""Run a Python function as a job."""

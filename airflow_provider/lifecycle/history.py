@@ -1,0 +1,128 @@
+"""What a task instance records of its jobs, for the job page. These are stored formats."""
+
+import base64
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from airflow_provider.job.metrics import Metrics
+from airflow_provider.job.record import SECONDS_PER_HOUR
+from airflow_provider.job.status import JobStatus, Span, State
+
+# In the task state store, which outlives tries and clears.
+HISTORY_KEY = "gpujobs_history"
+SCRIPTS_KEY = "gpujobs_scripts"
+# In XCom, which a trigger can write, and which each try starts afresh.
+LIVE_KEY = "gpujobs_live"
+
+MAX_JOBS = 100
+MAX_SCRIPT_CHARACTERS = 200_000
+MAX_JOBS_WITH_CURVES = 10
+# If a task is killed unseen, its GPU-hours are short by at most this.
+_REFRESH_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class PastJob:
+    """One submission. `status` is the last that was seen, at `seen_at`. Times are seconds since the epoch."""
+
+    name: str
+    run_dir: str
+    job_id: str
+    conn_id: str | None
+    try_number: int
+    # 0 for the first job of a try.
+    resume: int
+    submitted_at: float
+    status: JobStatus
+    seen_at: float
+    commit: str | None = None
+    code_digest: str | None = None
+    console_url: str | None = None
+    detached: bool = False
+
+
+@dataclass(frozen=True)
+class History:
+    """Oldest first."""
+
+    jobs: tuple[PastJob, ...] = ()
+    # Of the jobs that were dropped from the list.
+    earlier_gpu_hours: float = 0.0
+    format: int = 1
+
+    @property
+    def gpu_hours(self) -> float:
+        return self.earlier_gpu_hours + sum(job.status.gpu_hours for job in self.jobs)
+
+    def find(self, name: str) -> PastJob | None:
+        return next((job for job in self.jobs if job.name == name), None)
+
+    def with_job(self, job: PastJob) -> "History":
+        jobs = list(({each.name: each for each in self.jobs} | {job.name: job}).values())
+        dropped = sum(each.status.gpu_hours for each in jobs[:-MAX_JOBS])
+        return replace(self, jobs=tuple(jobs[-MAX_JOBS:]), earlier_gpu_hours=self.earlier_gpu_hours + dropped)
+
+    def as_of(self, live: "Live | None", now: float | None) -> "History":
+        """With what a watcher has seen since. `now` is None if nobody watches any more."""
+        job = self.find(live.job) if live else None
+        if not (job and live and live.status and job.status.state.is_live):
+            return self
+        status = live.status
+        if now and status.state is State.RUNNING:
+            more_hours = status.gpus * max(0.0, now - live.seen_at) / SECONDS_PER_HOUR
+            status = replace(status, gpu_hours=status.gpu_hours + more_hours)
+        return self.with_job(replace(job, status=status, seen_at=now or live.seen_at))
+
+
+@dataclass(frozen=True)
+class Live:
+    """The latest job of a try, and by job the curves of all. A group's member has only this."""
+
+    job: str
+    status: JobStatus | None = None
+    seen_at: float = 0.0
+    metrics: dict[str, Metrics] = field(default_factory=dict)
+
+    def turned_to(self, job: str) -> "Live":
+        if job == self.job:
+            return self
+        return Live(job, metrics=dict(list(self.metrics.items())[1 - MAX_JOBS_WITH_CURVES :]))
+
+    @property
+    def current_metrics(self) -> Metrics:
+        return self.metrics.get(self.job, Metrics())
+
+    def having_read(self, data: bytes) -> "Live":
+        metrics = self.current_metrics.extended(data)
+        return replace(self, metrics={**self.metrics, self.job: metrics}) if metrics.offset else self
+
+    def having_seen(self, status: JobStatus, now: float) -> "Live":
+        """Equal to this one unless there is news. GPU-hours grow all the time, and are none."""
+        status = replace(with_seen_spans(status, self.status, now), failures={})
+        if (
+            self.status
+            and replace(self.status, gpu_hours=status.gpu_hours) == status
+            and now - self.seen_at < _REFRESH_SECONDS
+        ):
+            return self
+        return replace(self, status=status, seen_at=now)
+
+
+def with_seen_spans(status: JobStatus, before: JobStatus | None, now: float) -> JobStatus:
+    """An array keeps no record of its own, so when it ran is when it was seen to."""
+    if status.spans:
+        return status
+    spans = before.spans if before else ()
+    return replace(status, spans=spans or ((Span(int(now)),) if status.state is State.RUNNING else ()))
+
+
+def pack_scripts(scripts: Mapping[str, str]) -> str:
+    """By name, the latest job's scripts and request. The store wants values under 64 KB."""
+    shown = {name: text[:MAX_SCRIPT_CHARACTERS] for name, text in scripts.items()}
+    return base64.b64encode(zlib.compress(json.dumps(shown).encode())).decode()
+
+
+def unpack_scripts(packed: str) -> dict[str, str]:
+    return dict(json.loads(zlib.decompress(base64.b64decode(packed))))
