@@ -148,6 +148,12 @@ class JobSpec:
                 part.launcher.check_place(place)
             if part.is_mpi and place == "local":
                 part._check_local_mpi()
+        spread = (each for each in self.members if each.host and (each.spec.nodes or 1) > 1)
+        if place == "local" and (guest := next((each for each in spread if each.spec.is_mpi), None)):
+            raise InvalidJob(
+                f"Locally, one mpirun starts all ranks, so {guest.name!r} cannot have a copy on each node of "
+                "its host. Drop colocate=, or use nodes=1."
+            )
 
     def _check_local_mpi(self) -> None:
         if self.image:

@@ -10,6 +10,7 @@ import in_container
 import psutil
 import pytest
 
+from airflow_provider import Nsight
 from airflow_provider.job.errors import InvalidJob
 from harness.containers import IMAGE
 from harness.endings import failure, let_go, side_by_side, start_running
@@ -164,6 +165,7 @@ def test_podman_is_taken_where_docker_does_not_answer(podman, local_with, tmp_pa
         ({"mounts": "/tmp:/nemo_run"}, "is taken"),
         ({"mounts": ["/tmp:/data", "/var:/data/"]}, "/data twice"),
         ({"log_file": "/%u/out.log"}, "a directory to mount"),
+        ({"launcher": Nsight(output_dir="/scratch/reports")}, "would vanish with the container"),
         ({"checkpoint_dir": "a:b"}, "checkpoint directory .* holds ':'"),
         ({"image": "/images/a.sif"}, "a SIF file, which cannot run here"),
         ({"image": "a.sqsh"}, "a path that starts with"),

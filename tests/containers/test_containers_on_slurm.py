@@ -98,7 +98,8 @@ def test_mpi_and_gpu_variables_reach_apptainer(cluster, apptainer, images):
 
 def test_pyxis_is_preferred_and_gets_its_flags(cluster, pyxis, images):
     image = "registry.example.com/team/trainer:1"
-    own = {"image": image, "gpus_per_node": 1, "srun": {"no-container-mount-home": True}}
+    flags = {"no-container-mount-home": True, "container-mounts": "/opt:/mnt", "container-env": "LANG"}
+    own = {"image": image, "gpus_per_node": 1, "srun": flags}
 
     result = in_container.has_everything_in_place(pyxis, cluster.new_root_dir(), **own)
     group = in_container.runs_a_group(pyxis, cluster.new_root_dir(), image=image)
@@ -110,7 +111,7 @@ def test_pyxis_is_preferred_and_gets_its_flags(cluster, pyxis, images):
     in_container.assert_clean_scripts(group["run_dir"])
 
 
-def test_nothing_is_submitted_that_cannot_run_in_its_container(cluster, apptainer, images):
+def test_nothing_is_submitted_that_cannot_run_in_its_container(cluster, apptainer, pyxis, images):
     connection = cluster.connection()
     bare, sif = backend_for(connection), str(images.sif)
     cases = [
@@ -118,6 +119,7 @@ def test_nothing_is_submitted_that_cannot_run_in_its_container(cluster, apptaine
         (bare, {"image": "ubuntu", "container_runtime": "pyxis", "host_setup": ":"}, "srun has no"),
         (bare, {"image": "ubuntu", "container_runtime": "docker"}, "one of pyxis, apptainer, singularity"),
         (backend_for(cluster.connection(container_runtime="pyxis")), {"image": sif}, "pyxis cannot run"),
+        (pyxis, {"image": "ubuntu", "mounts": "/tmp:/my data"}, "Pyxis cannot mount"),
         (apptainer, {"image": "~/none.sif"}, f"image {cluster.home}/none.sif does not exist"),
         (apptainer, {"image": sif, "srun": {"container-remap-root": True}}, "a flag of Pyxis"),
         (apptainer, {"image": sif, "srun": {"container-image": "ubuntu"}}, "set the same thing"),

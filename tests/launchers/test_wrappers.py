@@ -93,10 +93,11 @@ def test_wrappers_and_sampling_work_in_a_groups_members(backend):
 @on("slurm")
 def test_a_job_that_fails_has_the_usage_of_its_own_gpus_alone(backend):
     failed = failure(
-        Task(backend),
+        Task(backend, variables={"key": "very-secret"}),
         "until [[ -s $JOB_RUN_DIR/asked.0 ]]; do sleep 0.1; done; exit 3",
         code=PROGRAMS,
         launcher=Nsight(),
+        secrets={"TOKEN": "key"},
         host_setup=WITH_STAND_INS,
         gpus_per_node=3,
         measure_gpus=True,
@@ -104,6 +105,8 @@ def test_a_job_that_fails_has_the_usage_of_its_own_gpus_alone(backend):
     )
 
     assert failed.result["exit_code"] == 3
+    [report] = Path(failed.result["run_dir"], "nsys").iterdir()
+    assert "--discard-environment=true" in report.read_text()
     assert failed.result["gpu_usage"]["memory_peak_mib"] in (1000, 3000)
 
 

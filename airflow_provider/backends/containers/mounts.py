@@ -2,13 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 
 from airflow_provider.job.cloud import Mount
 from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.launchers.fault_tolerant import FaultTolerant
+from airflow_provider.job.launchers.nsight import Nsight
 from airflow_provider.job.outputs import log_directory
 from airflow_provider.job.spec import JobSpec
+from airflow_provider.job.variables import job_var
 
 RUN_DIR_ALIAS = "/nemo_run"
 # The runtimes split their lists of mounts at the first two, and Pyxis writes paths into a shell script.
@@ -41,6 +44,25 @@ def check_mountable(what: str, path: str) -> None:
         raise InvalidJob(
             f"{what} {path} holds {found[0]!r}, so it cannot be mounted in a container. Use another path."
         )
+
+
+def check_for_pyxis(paths: Iterable[str]) -> None:
+    if spaced := next((path for path in paths if re.search(r"\s", path)), None):
+        raise InvalidJob(f"Pyxis cannot mount {spaced!r}, which holds white space. Use another path.")
+
+
+def check_launcher_outputs(spec: JobSpec) -> None:
+    paths = [spec.launcher.folder] if isinstance(spec.launcher, Nsight) else []
+    if isinstance(spec.starter, FaultTolerant):
+        paths += [path for name, path in spec.starter.files.items() if name != "FAULT_TOL_CFG_PATH"]
+    kept = [mount.target for mount in own_mounts(spec) if not mount.read_only]
+    for path in paths:
+        is_outside = path.startswith(("/", job_var("HOME")))
+        if is_outside and not any(PurePosixPath(path).is_relative_to(target) for target in kept):
+            raise InvalidJob(
+                f"What the launcher writes to {path} would vanish with the container. Use a relative path, "
+                "or one below the target of a mount."
+            )
 
 
 def _checked(mount: Mount | Mapping[str, object]) -> Mount:

@@ -57,6 +57,8 @@ class Containers:
         if scripts:
             mounts.check_mountable("The run directory", submission.run_dir)
             mounts.check_mountable("The checkpoint directory", submission.info.checkpoint_dir)
+        if any(part.container_runtime == "pyxis" and part.image for part in spec.parts):
+            mounts.check_for_pyxis([submission.run_dir, submission.info.checkpoint_dir])
         return scripts
 
     def _find(self, names: tuple[str, ...]) -> str:
@@ -79,7 +81,11 @@ class Containers:
         for directory in mounts.log_directories(spec):
             mounts.check_mountable("The log's directory", directory)
         mounts.check_mountable("code_dir", spec.code_dir or "")
+        mounts.check_launcher_outputs(spec)
         runtime = self._runtime(spec, find)
+        if runtime == "pyxis":
+            own = [path for mount in mounts.own_mounts(spec) for path in (mount.source, mount.target)]
+            mounts.check_for_pyxis([*own, *mounts.log_directories(spec), spec.code_dir or ""])
         if self.place == "slurm":
             _check_pyxis_flags(spec, runtime)
         return replace(spec, container_runtime=runtime)
