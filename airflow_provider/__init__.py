@@ -22,8 +22,10 @@ if TYPE_CHECKING:
     from airflow_provider.job.readiness import Delay, Http, LogLine, Port
     from airflow_provider.job.result import JobFailed
     from airflow_provider.job.variables import job_var
+    from airflow_provider.job.words import Words
     from airflow_provider.operators.cancel import CancelJobOperator
     from airflow_provider.operators.dgx_cloud import DGXCloudJobOperator
+    from airflow_provider.operators.form import job_params
     from airflow_provider.operators.job import JobOperator
     from airflow_provider.operators.lepton import LeptonJobOperator
     from airflow_provider.operators.local import LocalJobOperator
@@ -73,6 +75,8 @@ _MODULES = {
     "StageCodeOperator": "operators.stage",
     "TemplateLauncher": "job.launchers",
     "Torchrun": "job.launchers",
+    "Words": "job.words",
+    "job_params": "operators.form",
     "job_var": "job.variables",
 }
 
@@ -111,6 +115,8 @@ __all__ = [
     "StageCodeOperator",
     "TemplateLauncher",
     "Torchrun",
+    "Words",
+    "job_params",
     "job_var",
 ]
 

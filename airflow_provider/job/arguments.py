@@ -31,6 +31,7 @@ from airflow_provider.job.variables import (
     parse_plain_line,
     without_markers,
 )
+from airflow_provider.job.words import Words
 
 # Linux refuses to start a process with a longer argument or variable.
 MAX_WORD_BYTES = 128 * 1024 - 1
@@ -64,10 +65,18 @@ def parse_word(field: str, value: object) -> str:
 
 def _command(field: str, value: object) -> str | tuple[str, ...]:
     if isinstance(value, list | tuple) and value and value[0] != "":
-        return tuple(parse_word(f"{field}[{index}]", word) for index, word in enumerate(value))
+        if isinstance(value[0], Words):
+            raise InvalidJob(
+                f"{field} starts with Words, whose text would choose the program. Name it first."
+            )
+        return tuple(word for index, item in enumerate(value) for word in _words(f"{field}[{index}]", item))
     if isinstance(value, str) and value.strip():
         return _shell_lines(field, value)
     raise InvalidJob(f"{field} must be shell text or a list of words, and not empty. It is {value!r}.")
+
+
+def _words(field: str, item: object) -> list[str]:
+    return [parse_word(field, word) for word in (item.split(field) if isinstance(item, Words) else [item])]
 
 
 def _shell_lines(field: str, value: object) -> str:

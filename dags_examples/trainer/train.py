@@ -39,6 +39,8 @@ def train(epochs):
         loss = train_epoch(model, optimizer)
         if rank == 0:
             print(f"epoch {epoch}/{epochs}  loss {loss:.4f}")
+            with Path(os.environ["JOB_METRICS_FILE"]).open("a") as metrics:
+                print(json.dumps({"step": epoch * STEPS_PER_EPOCH, "loss": loss}), file=metrics)
     if rank == 0:
         torch.save(network.state_dict(), Path(os.environ["JOB_CHECKPOINT_DIR"], "model.pt"))
         Path(os.environ["JOB_RESULT_FILE"]).write_text(json.dumps({"loss": loss, "processes": processes}))

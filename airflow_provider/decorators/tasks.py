@@ -1,0 +1,33 @@
+"""`@task.slurm`, `@task.dgx_cloud`, `@task.lepton` and `@task.gpu_job`. See docs/decorators.md.
+
+Airflow imports this module for every DAG that uses `@task`, so the operators load only when one is called.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+Function = Callable[..., Any]
+
+
+def slurm_task(function: Function | None = None, **arguments: Any) -> Any:
+    """Run the function as a job on Slurm. It takes the arguments of SlurmJobOperator, but for `command`."""
+    return _decorate("SlurmFunctionOperator", function, arguments)
+
+
+def dgx_cloud_task(function: Function | None = None, **arguments: Any) -> Any:
+    """Run the function on DGX Cloud. It takes the arguments of DGXCloudJobOperator, but for `command`."""
+    return _decorate("DGXCloudFunctionOperator", function, arguments)
+
+
+def lepton_task(function: Function | None = None, **arguments: Any) -> Any:
+    """Run the function on Lepton. It takes the arguments of LeptonJobOperator, but for `command`."""
+    return _decorate("LeptonFunctionOperator", function, arguments)
+
+
+def gpu_job_task(function: Function | None = None, **arguments: Any) -> Any:
+    """Run the function where its connection leads. It takes JobOperator's arguments, but for `command`."""
+    return _decorate("JobFunctionOperator", function, arguments)
+
+
+def _decorate(operator: str, function: Function | None, arguments: dict[str, Any]) -> Any:
+    raise NotImplementedError

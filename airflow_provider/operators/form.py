@@ -1,0 +1,129 @@
+"""Typed `Param`s that make Airflow's Trigger form a launch form. See docs/forms.md."""
+
+import math
+import re
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+from airflow.sdk import Param
+
+from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.values import parse_count, parse_duration, parse_text
+from airflow_provider.job.words import Words
+
+Choices = str | Sequence[str]
+
+_OPERATOR_ARGUMENTS = ("conn_id", "nodes", "gpus_per_node", "time_limit", "partition")
+_REF = r"^[A-Za-z0-9_][A-Za-z0-9_./@+~^-]*$"
+_PARTITIONS = r"^([A-Za-z0-9_][A-Za-z0-9_.,-]*)?$"
+_LONGEST_NAME = 255
+_LONGEST_EXTRA_ARGS = 8192
+
+
+class JobParams(dict[str, Param]):
+    """A DAG's `params`, which also give the templates that read them."""
+
+    @property
+    def arguments(self) -> dict[str, str]:
+        """For an operator or a decorator, as `**form.arguments`."""
+        return {name: f"{{{{ params.{name} }}}}" for name in _OPERATOR_ARGUMENTS if name in self}
+
+    @property
+    def ref(self) -> str:
+        """For `GitCode(ref=)`."""
+        self._require("ref", "'main'")
+        return "{{ params.ref }}"
+
+    @property
+    def extra_args(self) -> Words:
+        """For the end of a list `command`."""
+        self._require("extra_args", "''")
+        return Words("{{ params.extra_args or '' }}")
+
+    def _require(self, name: str, example: str) -> None:
+        if name not in self:
+            raise InvalidJob(f"The form has no field {name}. Add it with job_params({name}={example}).")
+
+
+def job_params(
+    conn_id: Choices,
+    *,
+    ref: Choices | None = None,
+    nodes: int = 1,
+    max_nodes: int = 8,
+    gpus_per_node: int = 0,
+    max_gpus_per_node: int = 8,
+    time_limit: timedelta | str = "1h",
+    max_time_limit: timedelta | str = "24h",
+    partition: Choices | None = "",
+    extra_args: str | None = None,
+) -> JobParams:
+    """Each value is a field's default. A list gives choices, the first by default, and None no field."""
+    fields = {
+        "conn_id": _choice("conn_id", conn_id, title="Connection", description="Where the job runs."),
+        "ref": None if ref is None else _ref(ref),
+        "nodes": _count("nodes", nodes, 1, max_nodes, title="Nodes"),
+        "gpus_per_node": _count("gpus_per_node", gpus_per_node, 0, max_gpus_per_node, title="GPUs per node"),
+        "time_limit": _time_limit(time_limit, max_time_limit),
+        "partition": None if partition is None else _partition(partition),
+        "extra_args": None if extra_args is None else _extra_args(extra_args),
+    }
+    return JobParams({name: param for name, param in fields.items() if param is not None})
+
+
+def _choice(field: str, given: Choices, **labels: Any) -> Param:
+    items = given if isinstance(given, list | tuple) else [given]
+    choices = [parse_text(field, item) for item in items]
+    if not choices or not all(map(str.strip, choices)):
+        raise InvalidJob(f"{field} must be a name or a list of names, and none empty. It is {given!r}.")
+    return Param(choices[0], type="string", enum=choices, **labels)
+
+
+def _name(field: str, given: Choices, pattern: str, **schema: Any) -> Param:
+    if not isinstance(given, str):
+        return _choice(field, given, title=schema["title"])
+    if not re.fullmatch(pattern, given):
+        raise InvalidJob(f"{field} must be a name that starts with a letter or a digit, not {given!r}.")
+    return Param(given or None, pattern=pattern, maxLength=_LONGEST_NAME, **schema)
+
+
+def _ref(given: Choices) -> Param:
+    return _name("ref", given, _REF, type="string", title="Git ref", description="A branch, tag or commit.")
+
+
+def _partition(given: Choices) -> Param:
+    # The form insists on a value for every field whose type does not allow null.
+    hint = "On Slurm. Leave it empty for the connection's."
+    return _name(
+        "partition", given, _PARTITIONS, type=["string", "null"], title="Partition", description=hint
+    )
+
+
+def _count(field: str, default: int, least: int, most: int, title: str) -> Param:
+    default, most = parse_count(field, default, least), parse_count(f"max_{field}", most, least)
+    if default > most:
+        raise InvalidJob(f"{field} is above max_{field}. Lower the first, or raise the second.")
+    hint = f"From {least} to {most}."
+    return Param(default, type="integer", minimum=least, maximum=most, title=title, description=hint)
+
+
+def _time_limit(default: timedelta | str, most: timedelta | str) -> Param:
+    """In minutes, since a schema can bound a number and not a duration."""
+    minutes = _minutes("time_limit", default)
+    return _count("time_limit", minutes, 1, _minutes("max_time_limit", most), title="Time limit in minutes")
+
+
+def _minutes(field: str, value: timedelta | str) -> int:
+    return math.ceil(parse_duration(field, value) / timedelta(minutes=1))
+
+
+def _extra_args(default: str) -> Param:
+    Words(default).split("extra_args")
+    return Param(
+        default or None,
+        type=["string", "null"],
+        maxLength=_LONGEST_EXTRA_ARGS,
+        title="Extra arguments",
+        description="For the program. Spaces separate them and quotes group them. Nothing is expanded.",
+    )
