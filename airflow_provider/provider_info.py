@@ -14,6 +14,12 @@ _ROOTS = {
     "root_dir": _field("Root directory", "Holds code, runs and checkpoints. Default: ~/.gpujobs"),
     "checkpoint_root": _field("Checkpoint root", "Where checkpoints go, if not under the root directory."),
 }
+_DASHBOARD = {
+    "dashboard_url": _field(
+        "Dashboard URL",
+        "Becomes a task's Console link. It can hold {job_id}, {name}, {dag_id} and {task_id}.",
+    ),
+}
 _SLURM = {
     "connection-type": "slurm",
     "hook-class-name": "airflow_provider.hooks.slurm.SlurmHook",
@@ -39,11 +45,17 @@ _SLURM = {
             "Login setup", "Shell text that puts Slurm on PATH, such as: module load slurm"
         ),
         "command_prefix": _field("Command prefix", "Runs before bash, such as: kubectl exec -i login-0 --"),
+        **_DASHBOARD,
     },
     "ui-field-behaviour": {
         "hidden-fields": ["schema"],
         "relabeling": {"host": "Login node", "login": "User"},
-        "placeholders": {"host": "Leave empty if Slurm's commands run on this machine", "port": "22"},
+        "placeholders": {
+            "host": "Leave empty if Slurm's commands run on this machine",
+            "port": "22",
+            "login": "Your user name on the cluster",
+            "password": "Leave empty to use a key",
+        },
     },
 }
 _CLOUD = {
@@ -53,6 +65,7 @@ _CLOUD = {
     "mounted_at": _field("Mounted at", "Where workers see the root directory, if they mount the volume."),
     "staging_url": _field("Staging URL", "A place in an object store through which code travels."),
     "mover_image": _field("Data mover's image", "Any image with busybox."),
+    **_DASHBOARD,
 }
 _LOCAL = {
     "connection-type": "gpujobs_local",
@@ -87,7 +100,7 @@ _DGX_CLOUD = {
     "ui-field-behaviour": {
         "hidden-fields": ["port", "schema"],
         "relabeling": {"host": "Base URL", "login": "Client id", "password": "Client secret"},
-        "placeholders": {"host": "https://example.run.ai"},
+        "placeholders": {"host": "https://example.run.ai", "login": "Of an application or a service account"},
     },
 }
 _LEPTON = {
@@ -106,7 +119,10 @@ _LEPTON = {
     "ui-field-behaviour": {
         "hidden-fields": ["port", "schema"],
         "relabeling": {"host": "Workspace URL", "login": "Workspace id", "password": "Token"},
-        "placeholders": {"host": "https://gateway.dgxc-lepton.nvidia.com/api/v2/workspaces/<id>"},
+        "placeholders": {
+            "host": "https://gateway.dgxc-lepton.nvidia.com/api/v2/workspaces/<id>",
+            "password": "An API token of the workspace",
+        },
     },
 }
 _DEPLOYMENT = {

@@ -22,6 +22,8 @@ class Submission:
     run_dir: str
     info: RunInfo
     secret_values: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # Takes the job's scripts and requests by name, before they are sent.
+    keep_scripts: Callable[[Mapping[str, str]], None] = field(default=lambda _: None, repr=False)
 
     def secrets_of(self, member: str) -> dict[str, str]:
         own = ((*key.split("/"), value) for key, value in self.secret_values.items())
@@ -43,6 +45,8 @@ class LogRange:
     offset: int
     limit: int
     member: str | None = None
+    # Of JOB_METRICS_FILE, in place of the log.
+    is_metrics: bool = False
 
 
 @dataclass(frozen=True)
@@ -188,6 +192,10 @@ class Backend(ABC):
     @abstractmethod
     def close_run(self, job: JobRef) -> Outputs:
         """For a job that is gone: remove its secrets, and fetch what it left."""
+
+    def console_url(self, job_id: str) -> str | None:
+        """Where the vendor shows the job. Makes no call."""
+        return None
 
     def read_elements(self, job: JobRef, result_bytes: int) -> Mapping[int, Element]:
         """For an array that is gone. A backend whose `check` refuses arrays needs none of its own."""

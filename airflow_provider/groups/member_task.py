@@ -12,6 +12,7 @@ from airflow.sdk.definitions._internal.mixins import DependencyMixin
 
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.values import parse_poll_interval, parse_switch
+from airflow_provider.operators.links import JobPageLink
 
 # A second look costs nothing, and a worker that dies must not fail a group that went well.
 _RETRIES = 3
@@ -22,6 +23,7 @@ class MemberOperator(BaseOperator):
 
     template_fields: Sequence[str] = ("deferrable", "poll_interval")
     ui_color = "#eef7df"
+    operator_extra_links = (JobPageLink(),)
 
     def __init__(self, *, member_name: str, job: BaseOperator, **kwargs: Any) -> None:
         # These hold for the job. On a task that only watches it, they could block it or end too soon.
@@ -71,11 +73,13 @@ class MemberOperator(BaseOperator):
     def _run(self, context: Context, event: Mapping[str, Any] | None) -> Any:
         from airflow_provider.groups.member_watch import MemberWatch
         from airflow_provider.hooks.group_notice import JobTask
+        from airflow_provider.hooks.live_board import LiveBoard
 
         watch = MemberWatch(
             JobTask.beside(context["ti"], self.job_task_id),
             self.member_name,
             parse_poll_interval("poll_interval", self.poll_interval),
+            LiveBoard(context["ti"]),
         )
         return (
             watch.resume(event)

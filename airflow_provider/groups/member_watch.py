@@ -16,6 +16,7 @@ from airflow.sdk.exceptions import (
 )
 
 from airflow_provider.hooks.group_notice import JobTask, Notice, View
+from airflow_provider.hooks.live_board import LiveBoard
 from airflow_provider.hooks.registry import connect
 from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.job.status import State
@@ -35,6 +36,7 @@ class MemberWatch:
     job_task: JobTask
     member: str
     poll_interval: float
+    board: LiveBoard
 
     def start(self, deferrable: bool) -> Mapping[str, Any] | None:
         view, ending = self.job_task.look(), None
@@ -54,7 +56,9 @@ class MemberWatch:
             time.sleep(self.poll_interval)
             return last
         watch = Watch(notice.conn_id, notice.job, self.poll_interval, member=self.member)
-        return follow_here(watch, Lookout(partial(connect, notice.conn_id)), partial(log.info, "%s"))
+        return follow_here(
+            watch, Lookout(partial(connect, notice.conn_id)), partial(log.info, "%s"), board=self.board
+        )
 
     def _end(self, view: View, ending: Ending | None) -> Mapping[str, Any] | None:
         if not view.is_final:

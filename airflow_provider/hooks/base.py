@@ -8,6 +8,7 @@ from airflow.sdk import BaseHook, Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_provider.backends.base import Backend
+from airflow_provider.hooks.dashboard import FIELDS, dashboard_url
 from airflow_provider.job.errors import GpuJobsError, InvalidJob
 from airflow_provider.job.layout import DEFAULT_ROOT_DIR, Roots
 from airflow_provider.job.values import is_blank, parse_line, parse_text
@@ -28,6 +29,9 @@ class JobHook(BaseHook):
 
     def test_connection(self) -> tuple[bool, str]:
         try:
+            extras = self._extras(find_connection(self.conn_id)) if self.conn_id else {}
+            if template := optional_line(extras, "dashboard_url"):
+                dashboard_url(template, dict.fromkeys(FIELDS, ""))
             return True, self.get_conn().describe()
         except GpuJobsError as error:
             return False, str(error)

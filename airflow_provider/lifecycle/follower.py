@@ -4,9 +4,11 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from datetime import timedelta
+from typing import Protocol
 
 from airflow_provider.backends.base import LogChunk
 from airflow_provider.job.status import QUOTED_FAILURES, Cancellation, JobStatus, State
+from airflow_provider.lifecycle.history import Live
 from airflow_provider.lifecycle.log_relay import QUOTED_ELEMENT_LINES, LogPosition, last_lines, log_of, relay
 from airflow_provider.lifecycle.lookout import Lookout, Probe, Sight
 from airflow_provider.lifecycle.steps import Ending, Watch
@@ -29,7 +31,9 @@ class Progress:
 
 
 class Follower:
-    def __init__(self, watch: Watch, progress: Progress | None = None) -> None:
+    def __init__(self, watch: Watch, progress: Progress | None = None, live: Live | None = None) -> None:
+        """`live` is kept up to date, for the job page."""
+        self.live = live
         self.progress = progress or Progress()
         self.ending: Ending | None = None
         self._watch = watch
@@ -43,7 +47,15 @@ class Follower:
     def probe(self) -> Probe:
         position = self.progress.position
         offset = position.offset if self._watch.relay_log and self._watch.job.run_dir else None
-        return Probe(self._watch.job, offset, position.is_capped, self._cancellation, self._watch.member)
+        metrics_offset = self.live.current_metrics.offset if self.live else None
+        return Probe(
+            self._watch.job,
+            offset,
+            position.is_capped,
+            self._cancellation,
+            self._watch.member,
+            metrics_offset,
+        )
 
     def see(self, sight: Sight, now: float) -> list[str]:
         """Take in the answer to `probe`, and return the lines for the task log."""
@@ -53,6 +65,8 @@ class Follower:
         if self._cancellation:
             self._cancellation, self._cancelled_at = None, now
         status = sight.status
+        if self.live and status:
+            self.live = self.live.having_read(sight.metrics).having_seen(status, now)
         if status and status.state.is_live:
             lines += self._status_news(status) + self._failure_news(status)
         if sight.chunk:
@@ -139,15 +153,27 @@ class Follower:
         return None
 
 
+class Board(Protocol):
+    def load(self, job: str) -> Live: ...
+
+    def post(self, live: Live) -> None: ...
+
+
 def follow_here(
-    watch: Watch, lookout: Lookout, say: Callable[[str], object], sleep: Callable[[float], None] = time.sleep
+    watch: Watch,
+    lookout: Lookout,
+    say: Callable[[str], object],
+    sleep: Callable[[float], None] = time.sleep,
+    board: Board | None = None,
 ) -> Ending:
     """Follow a job in this thread, for those who do not defer."""
-    follower = Follower(watch)
+    follower = Follower(watch, live=board.load(watch.job.name) if board and watch.relay_log else None)
     while True:
-        probe = follower.probe
+        probe, posted = follower.probe, follower.live
         for line in follower.see(lookout.look([probe])[probe], time.time()):
             say(line)
+        if board and follower.live and follower.live != posted:
+            board.post(follower.live)
         if follower.ending:
             return follower.ending
         sleep(lookout.delay(watch.poll_interval))

@@ -69,10 +69,7 @@ class History:
         job = self.find(live.job) if live else None
         if not (job and live and live.status and job.status.state.is_live):
             return self
-        status = live.status
-        if now and status.state is State.RUNNING:
-            more_hours = status.gpus * max(0.0, now - live.seen_at) / SECONDS_PER_HOUR
-            status = replace(status, gpu_hours=status.gpu_hours + more_hours)
+        status = _aged(live.status, now - live.seen_at) if now else live.status
         return self.with_job(replace(job, status=status, seen_at=now or live.seen_at))
 
 
@@ -95,8 +92,9 @@ class Live:
         return self.metrics.get(self.job, Metrics())
 
     def having_read(self, data: bytes) -> "Live":
-        metrics = self.current_metrics.extended(data)
-        return replace(self, metrics={**self.metrics, self.job: metrics}) if metrics.offset else self
+        if not data:
+            return self
+        return replace(self, metrics={**self.metrics, self.job: self.current_metrics.extended(data)})
 
     def having_seen(self, status: JobStatus, now: float) -> "Live":
         """Equal to this one unless there is news. GPU-hours grow all the time, and are none."""
@@ -108,6 +106,15 @@ class Live:
         ):
             return self
         return replace(self, status=status, seen_at=now)
+
+    def cancelled(self, reason: str, now: float) -> "Live":
+        status = _aged(self.status or JobStatus(State.PENDING), now - self.seen_at)
+        return self.having_seen(replace(status, state=State.CANCELLED, reason=reason), now)
+
+
+def _aged(status: JobStatus, seconds: float) -> JobStatus:
+    gpus = status.gpus if status.state is State.RUNNING else 0
+    return replace(status, gpu_hours=status.gpu_hours + gpus * max(0.0, seconds) / SECONDS_PER_HOUR)
 
 
 def with_seen_spans(status: JobStatus, before: JobStatus | None, now: float) -> JobStatus:

@@ -96,6 +96,8 @@ class Lifecycle:
             log.info("Cancelled job %s of an earlier try. The new one waits until it is gone.", status.job_id)
             return Watch(conn_id, job, self._order.poll_interval, relay_log=False, owns_job=True)
         backend.close_run(job)
+        if status:
+            self._host.diary.note_end(job, status)
         return None
 
     def _replace(self, state: TaskState) -> Step:
@@ -114,6 +116,7 @@ class Lifecycle:
         return self._follow(state, JobStatus(State.PENDING))
 
     def _follow(self, state: TaskState, status: JobStatus) -> Step:
+        self._host.diary.note_submit(state)
         return Done(job_result(state.job, status, state.info)) if self._order.detached else self._watch(state)
 
     def _watch(self, state: TaskState) -> Watch:
@@ -140,6 +143,8 @@ class Lifecycle:
             raise Outage(f"It has succeeded, but {outputs.trouble}")
         elements = arrays.gather(backend, state.job, state.info.array)
         status = arrays.judge(status, state.job, state.info.array, elements)
+        self._host.diary.note_submit(replace(state, job=replace(state.job, job_id=status.job_id)))
+        self._host.diary.note_end(state.job, status)
         resumes = self._should_resume(state, status, elements)
         show_rest_of_log(backend, state.job, _unshown(ending, will_wait_again=resumes))
         status = replace(status, gpu_hours=state.earlier_gpu_hours + status.gpu_hours)

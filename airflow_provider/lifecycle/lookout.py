@@ -25,6 +25,7 @@ class Probe:
     size_only: bool = False
     cancellation: Cancellation | None = None
     member: str | None = None
+    metrics_offset: int | None = None
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ class Sight:
     chunk: LogChunk | None = None
     lost_after: float = 0.0
     trouble: str | None = None
+    metrics: bytes = b""
 
 
 class Lookout:
@@ -84,10 +86,22 @@ def _round(backend: Backend, probes: Collection[Probe]) -> Mapping[Probe, Sight]
         LogRange(probe.job, probe.log_offset or 0, 0 if probe.size_only else share, probe.member)
         for probe in readers
     ]
-    chunks = dict(zip(readers, backend.read_logs(ranges) if ranges else (), strict=True))
+    plotters = [probe for probe in readers if probe.metrics_offset is not None]
+    ranges += [LogRange(each.job, each.metrics_offset or 0, share, each.member, True) for each in plotters]
+    answers = backend.read_logs(ranges) if ranges else ()
+    chunks = dict(zip(readers, answers[: len(readers)], strict=True))
+    metrics = {
+        probe: chunk.data for probe, chunk in zip(plotters, answers[len(readers) :], strict=True) if chunk
+    }
     lost_after = backend.lost_after.total_seconds()
     return {
-        probe: Sight(status, chunks.get(probe), lost_after, troubles[probe] if _is_live(status) else None)
+        probe: Sight(
+            status,
+            chunks.get(probe),
+            lost_after,
+            troubles[probe] if _is_live(status) else None,
+            metrics.get(probe, b""),
+        )
         for probe in probes
         for status in [statuses[probe.job]]
     }

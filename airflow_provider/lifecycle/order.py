@@ -7,8 +7,9 @@ from typing import Protocol
 
 from airflow_provider.backends.base import Backend
 from airflow_provider.job.errors import InvalidJob
-from airflow_provider.job.identity import Owner
+from airflow_provider.job.identity import JobRef, Owner
 from airflow_provider.job.spec import JobSpec, fingerprint
+from airflow_provider.job.status import JobStatus
 from airflow_provider.job.values import DEFAULT_POLL_SECONDS
 from airflow_provider.lifecycle.state import Staging, TaskState
 from airflow_provider.packaging.snapshot import Snapshot
@@ -40,12 +41,25 @@ class Order:
         return fingerprint([self.conn_id, self.spec.fingerprint, self.code_fingerprint, self.detached])
 
 
+class Diary(Protocol):
+    """What people get to see of a task's jobs. Each call may be repeated."""
+
+    def note_scripts(self, scripts: Mapping[str, str]) -> None: ...
+
+    def note_submit(self, state: TaskState) -> None: ...
+
+    def note_end(self, job: JobRef, status: JobStatus) -> None: ...
+
+
 class Host(Protocol):
     """One try of one task instance."""
 
     try_number: int
     generation: int
     started_at: float
+
+    @property
+    def diary(self) -> Diary: ...
 
     def owner(self) -> Owner: ...
 

@@ -1,5 +1,6 @@
 """Get a task's code into the store. On a cloud that may take data movers, and waiting for them."""
 
+import logging
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from airflow_provider.lifecycle.state import Staging
 from airflow_provider.lifecycle.steps import Watch
 from airflow_provider.packaging.sources import Code
 from airflow_provider.packaging.staged import StagedCode
+
+log = logging.getLogger(__name__)
 
 # One to learn what a purge took, one to send it, and two for lost answers.
 MOST_ROUNDS = 4
@@ -109,7 +112,11 @@ class Stager:
                     )
                 )
 
-            upload = host.connect(order.conn_id).ship_code(snapshot, order.spec, host.owner(), announce)
+            log.info("::group::Shipping the code (%d files)", len(snapshot.entries))
+            try:
+                upload = host.connect(order.conn_id).ship_code(snapshot, order.spec, host.owner(), announce)
+            finally:
+                log.info("::endgroup::")
         if upload and (staging := host.load_staging()):
             raise StillMoving(self._watch(staging))
         host.save_staging(None)

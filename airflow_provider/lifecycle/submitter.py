@@ -67,7 +67,9 @@ class Submitter:
             spec = with_open_dependencies(
                 self._host.connect(state.conn_id), spec, time.time() - state.info.created_at
             )
-            submission = Submission(spec, str(state.job.run_dir), state.info, self._secrets())
+            submission = Submission(
+                spec, str(state.job.run_dir), state.info, self._secrets(), self._host.diary.note_scripts
+            )
             job_id = self._submit_with_code(state, submission)
         except Refused as error:
             self._save(replace(state, ended=JobStatus(State.FAILED, reason=str(error)), reported=True))

@@ -21,6 +21,7 @@ from airflow_provider.job.status import Cancellation
 from airflow_provider.job.stored import from_json, to_json
 from airflow_provider.lifecycle.state import Staging, TaskState
 from airflow_provider.operators.deployment import deployment_id
+from airflow_provider.operators.diary import AirflowDiary
 from airflow_provider.packaging.git_login import GitLogin
 from airflow_provider.packaging.snapshot import Snapshot, take_snapshot
 from airflow_provider.packaging.sources import Code
@@ -43,6 +44,7 @@ class AirflowHost:
         self.base_dir = Path(context["dag"].fileloc).parent
         self._required_types = required_types
         self._backends: dict[str | None, Backend] = {}
+        self.diary = AirflowDiary(context, self.connect)
         self.try_number = ti.try_number
         self.generation = ti.max_tries
         self.started_at = started_at(context)

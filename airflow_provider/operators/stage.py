@@ -23,6 +23,7 @@ _PLACE = ("project", "node_group", "mounts", "custom_spec")
 class StageCodeOperator(SteppingOperator):
     """Puts `code` in the connection's store. Pass its output as `code=`, and all jobs run the same bytes."""
 
+    operator_extra_links = ()
     template_fields: Sequence[str] = ("conn_id", "code", "deferrable", "poll_interval", *_PLACE)
 
     def __init__(

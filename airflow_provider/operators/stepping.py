@@ -5,14 +5,15 @@ DAG files import this module. What only a running task needs is imported when it
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from airflow.sdk import Context
+from airflow.sdk import BaseOperatorLink, Context
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
 
 from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.job.values import parse_switch
+from airflow_provider.operators.links import ConsoleLink, JobPageLink
 from airflow_provider.operators.templating import TemplatedOperator
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 class SteppingOperator(TemplatedOperator):
     ui_color = "#d8ecb8"
+    operator_extra_links: Collection[BaseOperatorLink] = (JobPageLink(), ConsoleLink())
 
     required_conn_type: ClassVar[str | None] = None
     trigger_path: ClassVar[str] = "airflow_provider.triggers.job.JobTrigger"
@@ -53,6 +55,8 @@ class SteppingOperator(TemplatedOperator):
     def _run(
         self, context: Context, event: Mapping[str, Any] | None = None, after_watch_error: bool = False
     ) -> Any:
+        from airflow_provider.hooks.live_board import LiveBoard
+        from airflow_provider.operators.assets import attach_result
         from airflow_provider.operators.failures import as_airflow_failures
         from airflow_provider.operators.host import AirflowHost
         from airflow_provider.operators.stint import Stint
@@ -65,15 +69,20 @@ class SteppingOperator(TemplatedOperator):
                 if after_watch_error:
                     stint.count_watch_error()
                 trigger = self.trigger_path if parse_switch("deferrable", self.deferrable) else None
-                return stint.run(
-                    self._stepper(host), Waiting(trigger, self.execution_timeout), read_ending(event)
-                )
+                waiting = Waiting(trigger, self.execution_timeout, LiveBoard(context["ti"]))
+                result = stint.run(self._stepper(host), waiting, read_ending(event))
             except AirflowTaskTimeout:
                 stint.time_out()
                 raise
             except GpuJobsError as error:
                 stint.fail(error)
                 raise
+        attach_result(context, self.outlets, result)
+        return result
+
+    @property
+    def console_url(self) -> str | None:
+        return self._stint.console_url if self._stint else None
 
     @property
     def _conn_id(self) -> str | None:

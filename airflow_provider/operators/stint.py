@@ -35,6 +35,10 @@ class Stint:
         except Withdrawn as withdrawn:
             self._withdraw(withdrawn)
 
+    @property
+    def console_url(self) -> str | None:
+        return self._host.diary.console_url
+
     def count_watch_error(self) -> None:
         state = self._host.load_state()
         if state is None or state.watch_errors >= MAX_WATCH_ERRORS:

@@ -12,6 +12,7 @@ from typing import Any
 from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferred
 from airflow.triggers.base import BaseTrigger
 
+from airflow_provider.hooks.live_board import LiveBoard
 from airflow_provider.hooks.registry import connect
 from airflow_provider.job.stored import from_json
 from airflow_provider.lifecycle.follower import follow_here
@@ -32,6 +33,7 @@ class Waiting:
 
     trigger_path: str | None
     timeout: timedelta | None = None
+    board: LiveBoard | None = None
 
     def wait(self, step: Watch | Pause, started_at: float) -> Ending | None:
         time_left = self._time_left(started_at)
@@ -42,7 +44,9 @@ class Waiting:
         if isinstance(step, Pause):
             sleep(step.seconds)
             return None
-        return follow_here(step, Lookout(partial(connect, step.conn_id)), partial(log.info, "%s"), sleep)
+        return follow_here(
+            step, Lookout(partial(connect, step.conn_id)), partial(log.info, "%s"), sleep, self.board
+        )
 
     def _time_left(self, started_at: float) -> timedelta | None:
         if self.timeout is None:

@@ -110,7 +110,10 @@ class JobTrigger(BaseTrigger):
             self.log.warning("The job is left running, as the task's state is unknown: %s", error)
             return
         if not is_moved:
-            await self._cancel(Cancellation.for_task_in(state))
+            cancellation = Cancellation.for_task_in(state)
+            # After a clear, the page belongs to the next try.
+            if await self._cancel(cancellation) and state in ("failed", "success", "skipped"):
+                await Relay(self, self._watch).post_cancel(cancellation)
 
     async def _is_moved(self, state: str | None) -> bool:
         """A task that is on its way to a worker was cleared, unless another triggerer sent it there."""
@@ -118,14 +121,15 @@ class JobTrigger(BaseTrigger):
             return True
         return state in ONGOING_STATES and not await Relay(self, self._watch).is_held_here()
 
-    async def _cancel(self, cancellation: Cancellation) -> None:
+    async def _cancel(self, cancellation: Cancellation) -> bool:
         watch = self._watch
         self.log.info("Cancelling job %s: %s.", watch.job.job_id or watch.job.name, cancellation.reason)
         give_up_at = time.monotonic() + KILL_PATIENCE_SECONDS
         while time.monotonic() < give_up_at:
             sight = await watcher_for(watch.conn_id).see(Probe(watch.job, cancellation=cancellation), 1)
             if not sight.trouble:
-                return
+                return True
+        return False
 
 
 def _arguments(watch: Watch) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from airflow.triggers.base import BaseTrigger
 
+from airflow_provider.hooks.live_board import LiveBoard
+from airflow_provider.job.status import Cancellation
 from airflow_provider.lifecycle.follower import Follower
 from airflow_provider.lifecycle.steps import Ending, Watch
 from airflow_provider.triggers.asking import ask
@@ -25,24 +27,38 @@ _MOVED_WAIT_SECONDS = 30
 class Relay:
     def __init__(self, trigger: BaseTrigger, watch: Watch) -> None:
         self._trigger = trigger
+        self._board = LiveBoard(trigger.task_instance)
         self.watch = watch
         self.bookmark = Bookmark(watch.job.name)
 
     async def follow(self) -> Ending:
         await self._save((await self._load()).opened_by(_TRIGGERER))
-        watch, follower = self.watch, Follower(self.watch, self.bookmark.progress)
+        watch, follower = self.watch, await self._follower()
         last_round = time.time()
         while not follower.ending:
             sight = await watcher_for(watch.conn_id).see(follower.probe, watch.poll_interval)
             is_late, last_round = time.time() - last_round > watch.poll_interval + _LATE_SECONDS, time.time()
             if is_late and (await self._load()).holder not in (None, _TRIGGERER):
                 await self._stand_back()
-                follower = Follower(watch, self.bookmark.progress)
+                follower = await self._follower()
                 continue
+            posted = follower.live
             await self._say(follower.see(sight, time.time()))
+            if follower.live and follower.live != posted:
+                await ask(self._board.post, follower.live)
             if follower.progress != self.bookmark.progress:
                 await self._save(replace(self.bookmark, progress=follower.progress))
         return replace(follower.ending, erasable_from=self.bookmark.first_shown_by.get(_TRIGGERER))
+
+    async def post_cancel(self, cancellation: Cancellation) -> None:
+        """No worker comes back to a task that was marked."""
+        live = await ask(self._board.load, self.watch.job.name)
+        if live.status and live.status.state.is_live:
+            await ask(self._board.post, live.cancelled(cancellation.reason, time.time()))
+
+    async def _follower(self) -> Follower:
+        live = await ask(self._board.load, self.watch.job.name) if self.watch.relay_log else None
+        return Follower(self.watch, self.bookmark.progress, live)
 
     async def is_held_here(self) -> bool:
         return (await self._load()).holder == _TRIGGERER

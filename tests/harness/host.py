@@ -50,6 +50,23 @@ def backend_for(connection):
 
 
 @dataclass
+class Diary:
+    """Keeps what the job page would get."""
+
+    scripts: dict = field(default_factory=dict)
+    endings: dict = field(default_factory=dict)
+
+    def note_scripts(self, scripts):
+        self.scripts = scripts
+
+    def note_submit(self, state):
+        self.endings.setdefault(state.job.name, None)
+
+    def note_end(self, job, status):
+        self.endings[job.name] = status
+
+
+@dataclass
 class Task:
     """One try of a task instance. `lines` collects what the watching said."""
 
@@ -62,6 +79,7 @@ class Task:
     started_at: float = field(default_factory=time.time)
     store: dict = field(default_factory=dict)
     lines: list = field(default_factory=list)
+    diary: Diary = field(default_factory=Diary)
 
     def retried(self):
         return replace(self, try_number=self.try_number + 1, started_at=time.time(), lines=[])

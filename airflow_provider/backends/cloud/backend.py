@@ -1,6 +1,7 @@
 """Submit, cancel and close a job on any cloud."""
 
 import base64
+import json
 import logging
 import posixpath
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -96,11 +97,12 @@ class CloudBackend(Backend):
         if digest and not self._mover.has(digest):
             raise CodeGone("The job's code is not on the volume.")
         submission, needed = launches.plan(submission, self._prepared)
+        scripts: dict[str, str] = {}
         try:
             # The first comes last: once it exists, the whole group does.
             for launch in reversed(needed):
                 if launch.name not in existing:
-                    existing[launch.name] = self._create(submission, launch)
+                    existing[launch.name] = self._create(submission, launch, scripts)
         except Refused:
             self._stop_all(existing.values())
             if submission.secret_values:
@@ -162,6 +164,9 @@ class CloudBackend(Backend):
             outputs, trouble=f"the platform did not give the job's log. {entry.error or ''}".strip()
         )
 
+    def console_url(self, job_id: str) -> str:
+        return self._platform.console_url(job_id)
+
     def inventory(self) -> Inventory:
         live = [
             workload for workload in self._platform.list(names.JOB, history=False) if workload.phase.is_live
@@ -191,16 +196,20 @@ class CloudBackend(Backend):
             "path, with a gpujobs_local connection that has the same root_dir."
         )
 
-    def _create(self, submission: Submission, launch: Launch) -> Workload:
+    def _create(self, submission: Submission, launch: Launch, scripts: dict[str, str]) -> Workload:
+        """`scripts` gathers the requests of a group, until its first workload shows them all."""
         files = request.job_files(submission, self._platform, launch.site)
-        if "run.json" in files:
-            show_scripts(submission, files)
         values = launch.secret_values
         held = {
             **launch.spec.platform_secrets,
             **(self._platform.put_secrets(launch.name, values) if values else {}),
         }
-        return self._platform.create(request.job_request(submission, launch, files, held))
+        wanted = request.job_request(submission, launch, files, held)
+        body = self._platform.preview(request.for_display(wanted))
+        scripts[f"request {launch.name}"] = json.dumps(body, indent=2)
+        if "run.json" in files:
+            show_scripts(submission, files | scripts)
+        return self._platform.create(wanted)
 
     def _stop_all(self, workloads: Iterable[Workload]) -> None:
         for workload in workloads:

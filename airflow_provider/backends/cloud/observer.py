@@ -16,7 +16,7 @@ from airflow_provider.backends.cloud import names, verdict
 from airflow_provider.backends.cloud.library import Entry, Library
 from airflow_provider.backends.cloud.platform import Phase, Platform, Workload
 from airflow_provider.backends.cloud.siblings import Siblings
-from airflow_provider.backends.cloud.story import Story
+from airflow_provider.backends.cloud.story import METRICS, Story
 from airflow_provider.job.errors import Outage
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.record import Record
@@ -45,7 +45,9 @@ class Observer:
         workloads = {each: workload for each in ranges if (workload := self.workload(each.job))}
         chunks, began = {}, time.monotonic()
         for each in sorted(workloads, key=lambda each: self._library.entry(workloads[each]).read_at):
-            chunks[each] = self._chunk(each, workloads[each], began, is_urgent=len(ranges) == 1)
+            chunks[each] = self._chunk(
+                each, workloads[each], began, is_urgent=len({each.job for each in ranges}) == 1
+            )
         return [chunks.get(each) for each in ranges]
 
     def workloads(self, job: JobRef) -> Sequence[Workload]:
@@ -62,7 +64,7 @@ class Observer:
     def read_ending(self, workload: Workload) -> Entry:
         """A story that still holds its last lines. A stopped workload's log cannot always be read again."""
         entry = self._library.entry(workload)
-        parts = list(entry.story.parts.values())
+        parts = [part for name, part in list(entry.story.parts.items()) if METRICS not in (name or "")]
         has_tail = not any(part.has_dropped(max(0, part.size - LOG_TAIL_BYTES)) for part in parts)
         if not has_tail and workload.phase is not Phase.STOPPED:
             entry = Entry(Story(workload.name))
@@ -160,17 +162,18 @@ class Observer:
 
     def _chunk(self, wanted: LogRange, workload: Workload, began: float, is_urgent: bool) -> LogChunk | None:
         entry = self._library.entry(workload)
+        name = f"{wanted.member or ''}{METRICS}" if wanted.is_metrics else wanted.member
         # A group's members share one log, which a round reads once.
         is_read = entry.read_at >= began
-        if entry.story.part(wanted.member).has_dropped(wanted.offset):
+        if entry.story.part(name).has_dropped(wanted.offset):
             entry.start_over()
             is_read = False
-        is_ahead = entry.story.part(wanted.member).size > wanted.offset + wanted.limit > wanted.offset
+        is_ahead = entry.story.part(name).size > wanted.offset + wanted.limit > wanted.offset
         if not (entry.is_settled or is_ahead or is_read):
             if not (self._library.may_read() or is_urgent):
                 return None
             entry.catch_up(self._platform, workload)
-        part = entry.story.part(wanted.member)
+        part = entry.story.part(name)
         # A pod that replaced another may not have told all again yet.
         if entry.error or part.size < wanted.offset:
             return None

@@ -88,6 +88,13 @@ class Platform(ABC):
         """Fill in the connection's defaults. Raise InvalidJob for whatever would make a create fail."""
 
     @abstractmethod
+    def preview(self, request: WorkloadRequest) -> Mapping[str, object]:
+        """The JSON that `create` would send."""
+
+    @abstractmethod
+    def console_url(self, workload_id: str) -> str: ...
+
+    @abstractmethod
     def create(self, request: WorkloadRequest) -> Workload:
         """Send the request once. If it may have arrived and no answer came, raise Outage."""
 

@@ -4,6 +4,7 @@ import json
 import math
 import secrets
 from collections.abc import Mapping
+from dataclasses import replace
 from datetime import timedelta
 
 from airflow_provider.backends.base import Submission
@@ -34,6 +35,7 @@ RUN_INFO = "GPUJOBS_RUN"
 MAX_FILES_BYTES = 384 * 1024
 # Kubernetes starts a container's log anew at 10 MB, and the older part can then not be read.
 MAX_NARRATED_BYTES = 8 * MEGABYTE
+MAX_METRICS_BYTES = 512 * 1024
 _LONGEST_UNFINISHED_LINE_SECONDS = 30
 _SECRET = "GPUJOBS_SECRET_"
 
@@ -70,6 +72,7 @@ def job_files(submission: Submission, platform: Platform, site: Site | None = No
         secret_prefix=_SECRET,
         flush_seconds=max(1, int(min(stall, _LONGEST_UNFINISHED_LINE_SECONDS))),
         max_narrated=MAX_NARRATED_BYTES // len(spec.parts),
+        max_metrics=MAX_METRICS_BYTES // len(spec.parts),
         max_result=MAX_RESULT_BYTES,
     )
     if site and site.index:
@@ -105,3 +108,8 @@ def job_request(
         # Under their own names, they would reach host_setup, whose output is not masked.
         secrets={f"{_SECRET}{name}": secret for name, secret in held.items()},
     )
+
+
+def for_display(request: WorkloadRequest) -> WorkloadRequest:
+    """Its variables hold only the job's scripts and files, encoded."""
+    return replace(request, env={name: f"<{len(value)} characters>" for name, value in request.env.items()})

@@ -8,6 +8,9 @@ from airflow_provider.backends.base import LogChunk
 from airflow_provider.job.record import Record, parse_record
 from airflow_provider.job.status import State
 
+# Ends the name of the part that holds JOB_METRICS_FILE.
+METRICS = ".metrics"
+
 
 def marker(run_name: str) -> str:
     return f"gpujobs:{run_name} "

@@ -71,6 +71,15 @@ class RunaiPlatform(Platform):
         image = spec.image or self._defaults.image
         return replace(spec, project=project.name, image=image, mounts=mounts, node_pools=pools)
 
+    def preview(self, request: WorkloadRequest) -> Mapping[str, object]:
+        return creation.body(
+            request, self._directory.project(request.spec.project, self._defaults.cluster_id)
+        )
+
+    def console_url(self, workload_id: str) -> str:
+        """Run:ai documents no address for one workload."""
+        return f"{self._login.url}/workloads"
+
     def create(self, request: WorkloadRequest) -> Workload:
         project = self._directory.project(request.spec.project, self._defaults.cluster_id)
         if values := self._unsent_secrets.get(request.name):

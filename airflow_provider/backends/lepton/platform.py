@@ -77,6 +77,16 @@ class LeptonPlatform(Platform):
         lepton_job(rehearsal, self._place(rehearsal))
         return spec
 
+    def preview(self, request: WorkloadRequest) -> Mapping[str, object]:
+        job = lepton_job(request, self._place(request))
+        return dict(job.model_dump(mode="json", by_alias=True, exclude_none=True))
+
+    def console_url(self, workload_id: str) -> str:
+        base = self.site.replace("://gateway", "://dashboard", 1).replace(
+            "/api/v2/workspaces", "/workspace", 1
+        )
+        return f"{base}/compute/jobs/detail/{quote(workload_id, safe='')}/replicas/list"
+
     def create(self, request: WorkloadRequest) -> Workload:
         job = lepton_job(request, self._place(request))
         created = self._api.call_once(lambda client: client.job.create(job))

@@ -110,8 +110,7 @@ class RunDirBackend(Backend):
         raise self._submit_error(JobRef(submission.run_dir, said.get("job")), reply, said)
 
     def read_logs(self, ranges: Sequence[LogRange]) -> Sequence[LogChunk]:
-        logs = (RunLayout(str(each.job.run_dir)).of_member(each.member).log_file for each in ranges)
-        requests = (f"{each.offset} {each.limit}\n{log}" for each, log in zip(ranges, logs, strict=True))
+        requests = (f"{each.offset} {each.limit}\n{_file_of(each)}" for each in ranges)
         answer = self._shell.check(reading.READ_LOGS, reading.path_list(requests), doing="read the logs")
         return reading.parse_chunks(answer, [each.offset for each in ranges])
 
@@ -193,3 +192,8 @@ class RunDirBackend(Backend):
                 return error
         kind = Refused if "Permission denied" in message else GpuJobsError
         return kind(f"Could not make the run directory {job.run_dir} on {self._shell.label}: {message}")
+
+
+def _file_of(wanted: LogRange) -> str:
+    layout = RunLayout(str(wanted.job.run_dir)).of_member(wanted.member)
+    return layout.variables["JOB_METRICS_FILE"] if wanted.is_metrics else layout.log_file

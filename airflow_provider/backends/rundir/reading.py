@@ -39,7 +39,7 @@ done < <(printf '%s\0' "${logs[@]}" | xargs -0 stat --printf '%s %n\0' -- 2>/dev
 for i in "${!logs[@]}"; do
     size=${sizes[${logs[i]}]:-0}
     printf '%s ' "$size"
-    if (( limits[i] > 0 && (size > offsets[i] || ${#logs[@]} == 1) )); then
+    if (( limits[i] > 0 && (size > offsets[i] || ${#logs[@]} <= 2) )); then
         dd if="${logs[i]}" bs=64K iflag=skip_bytes,count_bytes skip="${offsets[i]}" count="${limits[i]}" \
             2>/dev/null | base64 -w0
     fi

@@ -3,6 +3,7 @@
 import io
 import json
 import logging
+import re
 import tarfile
 from collections.abc import Mapping
 from pathlib import PurePosixPath
@@ -19,6 +20,7 @@ from airflow_provider.job.stored import from_json, to_json
 log = logging.getLogger(__name__)
 
 _SECRETS = "secrets.sh"
+_SCRIPT = re.compile(r"(members/[^/]+/)?(command|job|launch|container|array)\.sh|request \S+")
 
 
 def run_files(submission: Submission, job_script: str, member_scripts: Mapping[str, str]) -> dict[str, str]:
@@ -60,11 +62,15 @@ def _task_files(spec: JobSpec, task: str) -> dict[str, str]:
 
 
 def show_scripts(submission: Submission, files: Mapping[str, str]) -> None:
+    """In the task log, and with the other scripts and a cloud's requests on the job page."""
+    commands = [f"members/{member.name}/command.sh" for member in submission.spec.members] or ["command.sh"]
+    shown = {name: files[name] for name in (*commands, "job.sh")}
+    texts = {name: text.encode(errors="replace").decode() for name, text in (shown | dict(files)).items()}
     log.info("::group::The job's scripts, in %s", submission.run_dir)
-    commands = [f"members/{member.name}/command.sh" for member in submission.spec.members]
-    for name in (*(commands or ["command.sh"]), "job.sh"):
-        log.info("%s:\n%s", name, files[name].encode(errors="replace").decode())
+    for name in shown:
+        log.info("%s:\n%s", name, texts[name])
     log.info("::endgroup::")
+    submission.keep_scripts({name: text for name, text in texts.items() if _SCRIPT.fullmatch(name)})
 
 
 def archive(files: Mapping[str, str]) -> bytes:

@@ -1,0 +1,133 @@
+"""Record a task's jobs for the job page and for Airflow's metrics. A failure to do so never harms the job."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from airflow.sdk import Context
+from airflow.sdk.exceptions import AirflowRuntimeError
+from airflow.sdk.execution_time.context import NEVER_EXPIRE
+from airflow.sdk.log import redact  # type: ignore[attr-defined]
+from airflow.sdk.observability import stats
+
+from airflow_provider.backends.base import Backend
+from airflow_provider.hooks.base import find_connection, optional_line
+from airflow_provider.hooks.dashboard import dashboard_url
+from airflow_provider.hooks.live_board import LiveBoard
+from airflow_provider.job.errors import GpuJobsError
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.record import SECONDS_PER_HOUR
+from airflow_provider.job.status import JobStatus, State
+from airflow_provider.job.stored import from_json, to_json
+from airflow_provider.lifecycle.history import (
+    HISTORY_KEY,
+    SCRIPTS_KEY,
+    History,
+    PastJob,
+    pack_scripts,
+    with_seen_spans,
+)
+from airflow_provider.lifecycle.metrics import read_rest_of_metrics
+from airflow_provider.lifecycle.state import TaskState
+
+log = logging.getLogger(__name__)
+
+
+class AirflowDiary:
+    def __init__(self, context: Context, connect: Callable[[str | None], Backend]) -> None:
+        self._ti = context["ti"]
+        self._store = context["task_state_store"]
+        self._connect = connect
+        self._history: History | None = None
+        self.console_url: str | None = None
+
+    def note_scripts(self, scripts: Mapping[str, str]) -> None:
+        """A template may have put a secret into an argument."""
+        self._write(SCRIPTS_KEY, pack_scripts({name: str(redact(text)) for name, text in scripts.items()}))
+
+    def note_submit(self, state: TaskState) -> None:
+        if not state.job.job_id:
+            return
+        if (job := self._load().find(state.job.name)) is None:
+            job = self._new_job(state)
+            self._save(job)
+        self.console_url = job.console_url
+
+    def note_end(self, job: JobRef, status: JobStatus) -> None:
+        past = self._load().find(job.name)
+        if past is None or not past.status.state.is_live:
+            return
+        board, now = LiveBoard(self._ti), time.time()
+        live = board.load(job.name)
+        status = replace(with_seen_spans(status, live.status, now), failures={})
+        self._save(past := replace(past, status=status, seen_at=now))
+        self._count(past)
+        if past.try_number == self._ti.try_number or status.state is not State.CANCELLED:
+            live = read_rest_of_metrics(self._connect(past.conn_id), job, live)
+            board.post(live.having_seen(status, now))
+
+    def _new_job(self, state: TaskState) -> PastJob:
+        job_id = str(state.job.job_id)
+        return PastJob(
+            name=state.job.name,
+            run_dir=str(state.job.run_dir),
+            job_id=job_id,
+            conn_id=state.conn_id,
+            try_number=state.try_number,
+            resume=state.resumes,
+            submitted_at=state.info.created_at,
+            status=JobStatus(State.PENDING, job_id),
+            seen_at=time.time(),
+            commit=state.info.commit,
+            code_digest=state.info.code_digest,
+            console_url=self._dashboard(state) or self._connect(state.conn_id).console_url(job_id),
+            detached=state.info.detached,
+        )
+
+    def _dashboard(self, state: TaskState) -> str | None:
+        ids = {"job_id": str(state.job.job_id), "name": state.job.name}
+        try:
+            extras = find_connection(state.conn_id).extra_dejson if state.conn_id else {}
+            template = extras.get("dashboard_url") and optional_line(extras, "dashboard_url")
+            return dashboard_url(template, ids | self._tags) if template else None
+        except GpuJobsError as error:
+            log.warning("The task has no link to a dashboard. %s", error)
+            return None
+
+    @property
+    def _tags(self) -> dict[str, str]:
+        return {"dag_id": self._ti.dag_id, "task_id": self._ti.task_id}
+
+    def _count(self, job: PastJob) -> None:
+        status = job.status
+        tags = {**self._tags, "conn_id": job.conn_id or "", "state": status.state.value}
+        started = status.spans[0].start if status.spans else job.seen_at
+        last_end = (status.spans[-1].end if status.spans else None) or job.seen_at
+        ran = sum(
+            (span.end or last_end) - span.start
+            for span in status.spans
+            if span.end or span is status.spans[-1]
+        )
+        stats.timing("gpujobs.queue_time", timedelta(seconds=max(0, started - job.submitted_at)), tags=tags)
+        stats.timing("gpujobs.run_time", timedelta(seconds=max(0, ran)), tags=tags)
+        stats.gauge("gpujobs.gpu_hours", status.gpu_hours, tags=tags)
+        stats.incr("gpujobs.gpu_seconds", round(status.gpu_hours * SECONDS_PER_HOUR), tags=tags)
+
+    def _load(self) -> History:
+        if self._history is None:
+            stored = self._store.get(HISTORY_KEY)
+            self._history = from_json(History, stored) if stored else History()
+        return self._history
+
+    def _save(self, job: PastJob) -> None:
+        self._history = self._load().with_job(job)
+        self._write(HISTORY_KEY, to_json(self._history))
+
+    def _write(self, key: str, value: Any) -> None:
+        try:
+            self._store.set(key, value, retention=NEVER_EXPIRE)
+        except AirflowRuntimeError as error:
+            log.warning("Could not update the job page: %s", error)
