@@ -1,7 +1,54 @@
-"""Every Airflow process imports this, so it imports next to nothing."""
+"""Every Airflow process imports this, each task too, so it imports next to nothing."""
 
+from typing import Any
+from urllib.parse import quote
+
+from airflow.configuration import conf
 from airflow.plugins_manager import AirflowPlugin
+
+from airflow_provider.ui.paths import MOUNT, TAB_ROUTE, root_of
+
+_CHIP = (
+    '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" fill="none" stroke="{colour}" '
+    'stroke-width="2" stroke-linecap="round"><rect x="5" y="5" width="14" height="14" rx="2"/>'
+    '<path d="M10 10h4v4h-4zM9 2v3M15 2v3M9 19v3M15 19v3M2 9h3M2 15h3M19 9h3M19 15h3"/></svg>'
+)
+
+
+class LazyApp:
+    """An ASGI app that becomes the real one at its first request."""
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        from airflow_provider.ui.app import app
+
+        await app(scope, receive, send)
+
+
+def _view(name: str, destination: str, url_route: str, path: str) -> dict[str, str]:
+    return {
+        "name": name,
+        "destination": destination,
+        "url_route": url_route,
+        "href": root_of(conf.get("api", "base_url", fallback="")) + MOUNT + path,
+        "icon": _icon("#3b5775"),
+        "icon_dark_mode": _icon("#c6cfd8"),
+    }
+
+
+def _icon(colour: str) -> str:
+    return f"data:image/svg+xml,{quote(_CHIP.format(colour=colour))}"
+
+
+# A run's id may hold a slash, so it cannot be part of the path.
+_JOB_PATH = "/dags/{DAG_ID}/job?run_id={RUN_ID}&task_id={TASK_ID}&map_index={MAP_INDEX}"
+_APPS = [{"name": "GPU jobs", "app": LazyApp(), "url_prefix": MOUNT}]
+_VIEWS = [
+    _view("GPU Job", "task_instance", TAB_ROUTE, _JOB_PATH),
+    _view("GPU Jobs", "nav", "gpu-jobs", "/jobs"),
+]
 
 
 class GpuJobsPlugin(AirflowPlugin):
     name = "gpu_jobs"
+    fastapi_apps = _APPS
+    external_views = _VIEWS

@@ -3,13 +3,14 @@
 import json
 import os
 import secrets
+import shutil
 import sys
 import textwrap
 from datetime import UTC, datetime
 from pathlib import Path
 
 from harness.airflow_api import AirflowApi
-from harness.airflow_config import airflow_environment
+from harness.airflow_config import USERS, airflow_environment
 from harness.dag_run import DagRun
 from harness.freezing import frozen
 from harness.machine import LOOPBACK, SYSTEM_PATH, free_port, run
@@ -18,6 +19,7 @@ from harness.sandbox import Sandbox, Service, end
 from harness.waiting import wait_until
 
 MAIN = Path(__file__).with_name("airflow_main.py")
+AUTH_MANAGER = Path(__file__).with_name("dag_rights.py")
 COMPONENTS = ("api-server", "scheduler", "dag-processor", "triggerer")
 PRINT_VERSION = "from importlib.metadata import version; print(version('apache-airflow-core'))"
 
@@ -130,9 +132,10 @@ class AirflowDeployment(Service):
         super().close()
 
     def _start(self):
-        self.sandbox.write(
-            "home/simple_auth_manager_passwords.json.generated", json.dumps({"admin": self.password})
-        )
+        passwords = json.dumps(dict.fromkeys(USERS, self.password))
+        self.sandbox.write("home/simple_auth_manager_passwords.json.generated", passwords)
+        # Airflow imports from this folder.
+        shutil.copy(AUTH_MANAGER, self.sandbox.directory("home/config"))
         version = run(self.python, "-c", PRINT_VERSION).stdout.strip()
         self.database.start_from_template(f"airflow-{version}", lambda: self.cli("db", "migrate"))
         # Otherwise the components race to write it.

@@ -5,6 +5,8 @@ import secrets
 
 from harness.machine import free_port
 
+# `dag_rights.py` says which DAGs the guest may read.
+USERS = {"admin": "admin", "guest": "viewer"}
 TUNING = {
     "core.load_examples": False,
     "core.dags_are_paused_at_creation": False,
@@ -45,6 +47,8 @@ def airflow_environment(url, database_url, overrides):
         "api.base_url": url,
         "api.secret_key": secrets.token_hex(32),
         "api_auth.jwt_secret": secrets.token_hex(64),
+        "core.auth_manager": "dag_rights.DagRights",
+        "core.simple_auth_manager_users": ",".join(f"{name}:{role}" for name, role in USERS.items()),
         "core.execution_api_server_url": f"{url}/execution/",
         "core.fernet_key": base64.urlsafe_b64encode(secrets.token_bytes(32)).decode(),
         "database.sql_alchemy_conn": database_url,

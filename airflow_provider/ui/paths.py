@@ -1,0 +1,27 @@
+"""Where the pages are, on the API server and in Airflow's UI."""
+
+from dataclasses import dataclass
+from urllib.parse import quote, urlsplit
+
+MOUNT = "/gpujobs"
+TAB_ROUTE = "gpu-job"
+
+
+@dataclass(frozen=True)
+class TaskKey:
+    dag_id: str
+    run_id: str
+    task_id: str
+    map_index: int = -1
+
+
+def root_of(base_url: str) -> str:
+    """The path that Airflow is served under, without a final slash."""
+    return urlsplit(base_url).path.rstrip("/")
+
+
+def tab_path(task: TaskKey) -> str:
+    """Below the root."""
+    dag, run, name = (quote(part, safe="") for part in (task.dag_id, task.run_id, task.task_id))
+    mapped = f"/mapped/{task.map_index}" if task.map_index >= 0 else ""
+    return f"/dags/{dag}/runs/{run}/tasks/{name}{mapped}/plugin/{TAB_ROUTE}"

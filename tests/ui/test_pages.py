@@ -1,0 +1,219 @@
+"""The pages' HTML, from records and without Airflow."""
+
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+
+from airflow_provider.job.metrics import Metrics
+from airflow_provider.job.status import JobStatus, Span, State
+from airflow_provider.job.stored import to_json
+from airflow_provider.lifecycle.history import History, Live, pack_scripts
+from airflow_provider.ui import pages
+from airflow_provider.ui.listing import PAGE_SIZE, Selection
+from airflow_provider.ui.paths import TaskKey
+from airflow_provider.ui.records import TaskRecord
+from airflow_provider.ui.timeline import phases
+from harness.recorded import NOON, past_job
+
+KEY = TaskKey("tune", "manual__1", "train")
+NOW = NOON + 7260
+MARKUP = '"><img src=x>'
+
+
+class Page(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.html, self.tags, self._words = html, [], []
+        self.feed(html[html.index("<main") :])
+        self.text = " ".join(self._words)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self._words += data.split()
+
+    def values(self, tag, attribute):
+        return [attributes.get(attribute) for name, attributes in self.tags if name == tag]
+
+
+def record(*jobs, state="success", key=KEY, live=None, scripts=None, is_resuming=False, earlier=0.0):
+    history = json.dumps(to_json(History(jobs, earlier))) if jobs else None
+    packed = scripts and json.dumps(pack_scripts(scripts))
+    return TaskRecord.parse(key, state, is_resuming, history, live and to_json(live), packed)
+
+
+def job_page(*jobs, **options):
+    return Page(pages.job_page(record(*jobs, **options), NOW))
+
+
+def list_page(*tasks, root="", **selection):
+    return Page(pages.list_page(list(tasks), Selection(**selection), NOW, root))
+
+
+def metrics(*lines):
+    return Metrics().extended("".join(json.dumps(line) + "\n" for line in lines).encode())
+
+
+def seen(job):
+    return Live(job.name, job.status, job.seen_at)
+
+
+def test_a_finished_job_shows_its_facts_and_does_not_refresh():
+    page = job_page(past_job(commit="c0ffee" * 6), scripts={"job.sh": "srun train.py"})
+
+    assert "Succeeded Job 41 Queued 1m 00s Ran 1h 00m GPUs 8 GPU-hours 8.00 Nodes n[1-2]" in page.text
+    assert "c0ffee" * 6 in page.text
+    assert "job.sh srun train.py" in page.text
+    assert page.values("main", "data-refresh-seconds") == [""]
+
+
+def test_a_queued_job_shows_why_and_until_when():
+    job = past_job(state=State.PENDING, status={"spans": (), "reason": "Priority", "start_estimate": "14:00"})
+    page = job_page(job, state="deferred", live=seen(job))
+
+    assert "Queued Job 41 Priority Queued 2h 01m Ran 0s" in page.text
+    assert "Expected start 14:00" in page.text
+
+
+@pytest.mark.parametrize(("state", "is_resuming"), [("running", False), ("deferred", True), ("queued", True)])
+def test_a_watched_job_runs_until_now(state, is_resuming):
+    job = past_job(state=State.RUNNING)
+    page = job_page(job, state=state, is_resuming=is_resuming, live=seen(job))
+
+    assert "Running Job 41 Queued 1m 00s Ran 2h 00m GPUs 8 GPU-hours 16.00" in page.text
+    assert page.values("main", "data-refresh-seconds") == ["3"]
+
+
+@pytest.mark.parametrize(
+    ("state", "detached"), [("failed", False), ("up_for_retry", False), ("queued", False), ("running", True)]
+)
+def test_a_job_that_nobody_watches_is_only_last_seen(state, detached):
+    job = past_job(state=State.RUNNING, detached=detached)
+    task = record(job, state=state, live=seen(job))
+    text = Page(pages.job_page(task, NOW)).text
+
+    assert "Last seen running Job 41" in text
+    assert "Ran 1h 00m GPUs 8 GPU-hours 8.00" in text
+    assert "Queued or running 0" in list_page(task).text
+
+
+def test_only_the_latest_job_can_be_running():
+    jobs = past_job("old", State.RUNNING), past_job("new", State.RUNNING, try_number=2)
+
+    assert [shown.is_live for shown in record(*jobs, state="deferred").jobs(NOW)] == [False, True]
+
+
+def test_the_timeline_has_each_wait_and_each_start_of_a_requeued_job():
+    spans = (Span(NOON + 10, NOON + 20), Span(NOON + 30), Span(NOON + 50))
+    [shown] = record(past_job(status={"spans": spans}, seen_at=NOON + 90)).jobs(NOW)
+
+    assert [(phase.kind, phase.start - NOON, phase.end - NOON) for phase in phases(shown)] == [
+        ("queued", 0, 10),
+        ("running", 10, 20),
+        ("queued", 20, 30),
+        ("running", 30, 50),
+        ("running", 50, 90),
+    ]
+
+
+def test_a_cluster_whose_clock_is_behind_gives_no_negative_wait():
+    assert "Queued 0s" in job_page(past_job(submitted_at=NOON + 500)).text
+
+
+def test_resumes_share_one_plot_for_each_name_with_the_loss_first():
+    curves = {"b": metrics({"step": 3, "loss": 0.25, "accuracy": 1}), "z": metrics({"step": 1, "loss": 2})}
+    page = job_page(past_job("z", State.TIMED_OUT), past_job("b", resume=1), live=Live("b", metrics=curves))
+
+    assert page.values("figure", "data-metric") == ["loss", "accuracy"]
+    assert page.values("g", "class") == ["colour-0", "colour-1", "colour-1"]
+    assert "loss 0.25 at step 3" in page.text
+    assert "Try 1, resume 1" in page.text
+
+
+def test_a_member_shows_the_status_of_its_group_and_its_own_curves():
+    live = Live("group", past_job(state=State.RUNNING).status, NOW, {"group": metrics({"reward": 1})})
+    page = job_page(state="deferred", live=live)
+
+    assert "Running Job 41" in page.text
+    assert page.values("figure", "data-metric") == ["reward"]
+
+
+@pytest.mark.parametrize(
+    ("task", "heading", "seconds"),
+    [(None, "No GPU job When", ""), (record(), "No GPU job When", ""), (record(state=None), "job yet", "3")],
+)
+def test_a_task_without_a_job_gets_an_empty_page(task, heading, seconds):
+    page = Page(pages.job_page(task, NOW))
+
+    assert heading in page.text
+    assert page.values("main", "data-refresh-seconds") == [seconds]
+
+
+def test_what_users_and_jobs_wrote_stays_text():
+    status = dict.fromkeys(("reason", "nodes", "counts"), MARKUP) | {"failures": {MARKUP: MARKUP}}
+    texts = dict.fromkeys(("run_dir", "job_id", "conn_id", "commit", "code_digest"), MARKUP)
+    task = record(
+        past_job(MARKUP, status=status, console_url=f"https://example.com/{MARKUP}", **texts),
+        key=TaskKey(MARKUP, MARKUP, MARKUP),
+        live=Live(MARKUP, metrics={MARKUP: metrics({MARKUP: 1})}),
+        scripts={MARKUP: f"</pre>{MARKUP}\udc80"},
+    )
+
+    for page in (Page(pages.job_page(task, NOW)), list_page(task, dag=MARKUP)):
+        assert MARKUP in page.text
+        assert b"<img" not in page.html.encode()
+
+
+@pytest.mark.parametrize(
+    ("url", "is_linked"), [("https://example.com/?a=1&b=2", True), ("javascript:alert(1)", False)]
+)
+def test_only_a_web_address_is_linked(url, is_linked):
+    assert job_page(past_job(console_url=url)).values("a", "href") == [url] * is_linked
+
+
+@pytest.mark.parametrize("damage", ["{", "[]", '"text"', '{"jobs": [{"name": 1}]}'])
+def test_a_damaged_record_is_told_of_and_spares_the_rest(damage):
+    damaged = TaskRecord.parse(KEY, "success", False, damage, {"status": damage}, damage)
+    listed = list_page(damaged, record(past_job())).text
+
+    assert "cannot be read" in Page(pages.job_page(damaged, NOW)).text
+    assert "1 of the tasks cannot be read" in listed
+    assert "train tune Succeeded 41" in listed
+
+
+def test_the_list_adds_up_gpu_hours_by_dag_and_can_show_one_dag():
+    other = record(past_job("a"), past_job("b"), key=TaskKey("sweep", "run", "fit"), earlier=0.5)
+    text = list_page(record(past_job()), other, dag="tune").text
+
+    assert "GPU-hours 24.50" in text
+    assert "sweep 2 16.50 tune 1 8.00" in text
+    assert "train tune" in text
+    assert "fit" not in text
+
+
+def test_the_list_is_paged_with_the_newest_first():
+    jobs = [past_job(f"job{n}", job_id=f"id{n}", submitted_at=NOON + n) for n in range(PAGE_SIZE + 2)]
+
+    def ids(page):
+        return re.findall(r"id(\d+)", list_page(record(*jobs), page=page).text)
+
+    assert ids(1) == [str(n) for n in range(PAGE_SIZE + 1, 1, -1)]
+    assert ids(2) == ids(99) == ["1", "0"]
+
+
+def test_the_list_links_to_the_tab_under_airflows_prefix():
+    task = record(past_job(), key=TaskKey("tune", "a/b+c", "train", 3))
+
+    assert "/air/dags/tune/runs/a%2Fb%2Bc/tasks/train/mapped/3/plugin/gpu-job" in list_page(
+        task, root="/air"
+    ).values("a", "href")
+
+
+def test_a_job_cancelled_in_the_queue_never_ran():
+    job = past_job(state=State.PENDING, status={"spans": ()})
+    live = Live(job.name, JobStatus(State.CANCELLED, reason="its task was marked failed"), NOON + 5)
+
+    assert "Cancelled Job 41 its task was marked failed Queued 5s Ran 0s" in job_page(job, live=live).text
