@@ -14,7 +14,7 @@ BIN := $(VENV)/bin
 DEMO_ENV := $(VENV)/.demo-installed
 TEST_ENV := $(VENV)/.test-installed
 
-.PHONY: test demo bench chaos smoke lint venv system-packages
+.PHONY: test demo bench chaos smoke stack-test screenshots lint venv system-packages
 
 test: lint system-packages
 	$(BIN)/pytest -n $(WORKERS) $(PYTEST_ARGS)
@@ -30,6 +30,12 @@ chaos: $(TEST_ENV) system-packages
 
 smoke: $(TEST_ENV)
 	$(BIN)/python tests/smoke.py $(CONNECTION)
+
+stack-test: $(TEST_ENV) system-packages
+	tests/stack/run.sh
+
+screenshots: $(TEST_ENV) system-packages
+	PYTHONPATH=tests $(BIN)/python tests/ui/screenshots.py
 
 lint: $(TEST_ENV)
 	$(BIN)/ruff check .
