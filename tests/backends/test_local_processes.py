@@ -25,12 +25,13 @@ echo $$ >> "$JOB_CHECKPOINT_DIR/pids"
 """
 SUBMITTER = """
 import json, sys, time
+from airflow_provider.backends.containers.settings import ContainerSettings
 from airflow_provider.backends.local.backend import LocalBackend
 from airflow_provider.backends.rundir.backend import Roots
 from harness.host import Task
 from harness.jobs import GATED
 
-task = Task(LocalBackend(Roots(sys.argv[1])))
+task = Task(LocalBackend(Roots(sys.argv[1]), ContainerSettings()))
 task.start(GATED)
 print(json.dumps(task.store["state"]), flush=True)
 time.sleep(300)

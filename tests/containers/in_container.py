@@ -45,10 +45,10 @@ def assert_clean_scripts(run_dir):
     assert checked.returncode == 0, checked.stdout
 
 
-def has_everything_in_place(backend, scratch, **arguments):
+def has_everything_in_place(backend, scratch, data_name="my data", **arguments):
     """The job's user can write to `scratch`."""
     write(scratch / "src/a.txt", "code")
-    code, data = write(scratch / "src/b.txt", "b"), write(scratch / "my data/d.txt", "data")
+    code, data = write(scratch / "src/b.txt", "b"), write(scratch / data_name / "d.txt", "data")
     data.chmod(0o777)
     task = Task(backend, variables={"key": SECRET})
 

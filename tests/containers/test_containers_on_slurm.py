@@ -101,7 +101,7 @@ def test_pyxis_is_preferred_and_gets_its_flags(cluster, pyxis, images):
     flags = {"no-container-mount-home": True, "container-mounts": "/opt:/mnt", "container-env": "LANG"}
     own = {"image": image, "gpus_per_node": 1, "srun": flags}
 
-    result = in_container.has_everything_in_place(pyxis, cluster.new_root_dir(), **own)
+    result = in_container.has_everything_in_place(pyxis, cluster.new_root_dir(), "data", **own)
     group = in_container.runs_a_group(pyxis, cluster.new_root_dir(), image=image)
     only_apptainer_can = Task(pyxis)
     only_apptainer_can.run('echo "$APPTAINER_NAME"', image=str(images.directory))

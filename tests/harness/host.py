@@ -18,6 +18,7 @@ from airflow_provider.lifecycle.order import Order
 from airflow_provider.lifecycle.state import Staging, TaskState
 from airflow_provider.lifecycle.steps import Done, Pause, Watch
 from airflow_provider.packaging.snapshot import take_snapshot
+from harness.waiting import growing
 
 POLL_INTERVAL = 0.3
 LEDGERS = {}
@@ -86,7 +87,11 @@ class Task:
         return step.result
 
     def follow(self, watch):
-        return follow_here(watch, Lookout(lambda: self.backend), self.lines.append)
+        pauses = growing(POLL_INTERVAL)
+        lookout = Lookout(lambda: self.backend)
+        return follow_here(
+            watch, lookout, self.lines.append, lambda least: time.sleep(max(least, next(pauses)))
+        )
 
     @property
     def job(self):
