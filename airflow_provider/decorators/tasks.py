@@ -1,6 +1,6 @@
 """`@task.slurm`, `@task.dgx_cloud`, `@task.lepton` and `@task.gpu_job`. See docs/decorators.md.
 
-Airflow imports this module for every DAG that uses `@task`, so the operators load only when one is called.
+Airflow may import this module while it lists providers, so the operators load only when one is called.
 """
 
 from collections.abc import Callable
@@ -30,4 +30,7 @@ def gpu_job_task(function: Function | None = None, **arguments: Any) -> Any:
 
 
 def _decorate(operator: str, function: Function | None, arguments: dict[str, Any]) -> Any:
-    raise NotImplementedError
+    from airflow_provider.decorators import operators
+    from airflow_provider.decorators.factory import decorator
+
+    return decorator(getattr(operators, operator), function, arguments)

@@ -188,10 +188,15 @@ class BaseJobOperator(SteppingOperator):
     def _arguments(self) -> dict[str, object]:
         return {name: getattr(self, name, None) for name in self.template_fields}
 
+    @property
+    def _is_unmapped(self) -> bool:
+        """Whether this was made from a mapped task, on the worker."""
+        return getattr(self, "_BaseOperator__from_mapped", False)
+
     def _check_early(self) -> None:
         """Refuse now, when the DAG is parsed, whatever no template can still mend."""
         # A mapped task is built as it runs, from upstream values that are plain text. `execute` checks those.
-        if getattr(self, "_BaseOperator__from_mapped", False):
+        if self._is_unmapped:
             return
         arguments = self._arguments()
         for name in ("env", "secrets", "configs", "sbatch", "srun"):

@@ -20,15 +20,16 @@ def written_arguments(task: MappedOperator) -> Iterator[Mapping[str, object]]:
         yield {**task.partial_kwargs, **element}
 
 
-def upstream_fields(task: BaseOperator, context: Context) -> list[str]:
-    """The fields that `expand_kwargs()` filled from XCom. Airflow takes them for the DAG author's own."""
+def upstream_names(task: BaseOperator, context: Context) -> list[str]:
+    """The arguments that `expand_kwargs()` filled from XCom. Airflow takes them for the DAG author's own."""
     mapped = task.dag.task_dict.get(task.task_id) if task.has_dag() else None
     if not isinstance(mapped, MappedOperator):
         return []
-    given: Any = mapped.expand_input.value
+    expand_input = mapped._get_specified_expand_input()
+    given: Any = expand_input.value
     if isinstance(given, dict):
         return []
     if not isinstance(given, XComArg) and not isinstance(given[context["ti"].map_index], XComArg):
         return []
-    keys, _ = mapped.expand_input.resolve(context)
-    return [name for name in task.template_fields if name in keys]
+    arguments, _ = expand_input.resolve(context)
+    return list(arguments)

@@ -12,7 +12,7 @@ from airflow.sdk.definitions.mappedoperator import MappedOperator, OperatorParti
 
 from airflow_provider.job.arguments import READERS, read_arguments
 from airflow_provider.job.variables import seal, unseal
-from airflow_provider.operators.mapping import upstream_fields, written_arguments
+from airflow_provider.operators.mapping import upstream_names, written_arguments
 from airflow_provider.packaging.staged import read_code
 
 _Literal = type(literal(None))
@@ -25,14 +25,9 @@ class _Text(str):
 
 
 class _Partial(OperatorPartial):
-    """A mapped task builds no operator until it runs, so what a constructor would do is done here."""
-
     def _expand(self, expand_input: Any, *, strict: bool) -> MappedOperator:
         task = super()._expand(expand_input, strict=strict)
-        for arguments in written_arguments(task):
-            given = {name: arguments[name] for name in task.template_fields if name in arguments}
-            XComArg.apply_upstream_relationship(task, list(_leaves(given)))
-            _check(known_now(given))
+        check_mapped(task)
         return task
 
 
@@ -87,7 +82,7 @@ class TemplatedOperator(BaseOperator):
         if parent is not self:
             return super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
         # Airflow renders no value that it has "seen", and so marks most of those from upstream.
-        seen_oids.update(id(getattr(self, name)) for name in upstream_fields(self, context))
+        seen_oids.update(map(id, self._mapped_values(upstream_names(self, context))))
         fields = [name for name in self.template_fields if name in READERS]
         for name in fields:
             if id(value := getattr(self, name)) not in seen_oids:
@@ -99,18 +94,29 @@ class TemplatedOperator(BaseOperator):
             setattr(self, name, _map_text(getattr(self, name), unseal))
         return None
 
+    def _mapped_values(self, names: Iterable[str]) -> list[object]:
+        return [getattr(self, name) for name in names if name in self.template_fields]
+
     def _set_xcomargs_dependencies(self) -> None:
         for name in self.template_fields:
             self._set_xcomargs_dependency(name, getattr(self, name, None))
 
     def _set_xcomargs_dependency(self, field: str, newvalue: Any) -> None:
         """Airflow does not look for another task's output inside a GitCode or a launcher."""
-        super()._set_xcomargs_dependency(field, list(_leaves(newvalue)))
+        super()._set_xcomargs_dependency(field, list(leaves(newvalue)))
+
+
+def check_mapped(task: MappedOperator) -> None:
+    """A mapped task builds no operator until it runs, so what a constructor would do is done here."""
+    for arguments in written_arguments(task):
+        given = {name: arguments[name] for name in task.template_fields if name in arguments}
+        XComArg.apply_upstream_relationship(task, list(leaves(given)))
+        _check(known_now(given))
 
 
 def known_now(arguments: Mapping[str, object]) -> dict[str, object]:
     """The arguments that rendering will not change."""
-    return {name: value for name, value in arguments.items() if not any(map(_is_pending, _leaves(value)))}
+    return {name: value for name, value in arguments.items() if not any(map(_is_pending, leaves(value)))}
 
 
 def with_stand_ins(value: object) -> object:
@@ -136,12 +142,12 @@ def _is_pending(leaf: object) -> bool:
     return callable(leaf) or hasattr(leaf, "resolve")
 
 
-def _leaves(value: Any) -> Iterator[object]:
+def leaves(value: Any) -> Iterator[object]:
     if _has_template_fields(value):
         value = [getattr(value, name) for name in value.template_fields]
     if isinstance(value, Mapping | list | tuple):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
+            yield from leaves(item)
     else:
         yield value
 
