@@ -30,7 +30,6 @@ Function = Callable[..., Any]
 def check_arguments(function: Function, args: Collection[object], kwargs: Mapping[str, object]) -> None:
     """Refuse now, when the DAG is parsed, what could not travel later."""
     _defaults(function)
-    _context_names(function, args, kwargs)
     given = inspect.signature(function).bind_partial(*args, **kwargs).arguments
     for name, value in given.items():
         if marked := [each for leaf in leaves(value) if isinstance(leaf, str) for each in marked_names(leaf)]:
@@ -40,6 +39,11 @@ def check_arguments(function: Function, args: Collection[object], kwargs: Mappin
             )
     for name, value in known_now(given).items():
         encode(_label(function, name), value)
+
+
+def check_context(function: Function, args: Collection[object], kwargs: Mapping[str, object]) -> None:
+    """Only for a whole call: a mapped task may yet fill a parameter that is named like a context key."""
+    _context_names(function, args, kwargs)
 
 
 def encode_call(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from airflow.sdk import Context
 from airflow.sdk.bases.decorator import DecoratedOperator
 
-from airflow_provider.decorators.call import check_arguments, encode_call
+from airflow_provider.decorators.call import check_arguments, check_context, encode_call
 from airflow_provider.decorators.returned import check_returned, returned_value
 from airflow_provider.decorators.source import read_source
 from airflow_provider.decorators.spec import SCRIPT, function_spec
@@ -55,6 +55,7 @@ class FunctionOperator(DecoratedOperator, BaseJobOperator):
         self._context: Mapping[str, Any] = {}
         if not self._is_unmapped:
             check_arguments(self.python_callable, self.op_args, self.op_kwargs)
+            check_context(self.python_callable, self.op_args, self.op_kwargs)
 
     def _mapped_values(self, names: Iterable[str]) -> list[object]:
         return [self.op_kwargs[name] for name in names]

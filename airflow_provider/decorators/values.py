@@ -38,11 +38,11 @@ def _encode_object(field: str, value: object) -> object:
     if isinstance(value, date):
         return {"datetime" if isinstance(value, datetime) else "date": value.isoformat()}
     if isinstance(value, timedelta):
-        return {"timedelta": value.total_seconds()}
+        return {"timedelta": [value.days, value.seconds, value.microseconds]}
     # An ObjectStoragePath can be a PurePath too, and would arrive as a local path.
     if isinstance(value, PurePath) and "://" not in str(value):
         return {"path": str(value)}
     raise InvalidJob(
-        f"{field} is a {type(value).__name__}, which cannot travel to the job. "
+        f"{field} is of type {type(value).__name__}, which cannot travel to the job. "
         "Pass text, numbers, dates, paths, or lists and dicts of them."
     )

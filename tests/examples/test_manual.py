@@ -53,12 +53,15 @@ def extras_of_forms():
 
 
 @pytest.mark.parametrize("source", examples(r"```python\n(.*?)```"))
-def test_a_python_example_constructs(source):
+def test_a_python_example_constructs(source, tmp_path):
     from airflow.sdk import DAG
 
     names = {name: getattr(airflow_provider, name) for name in airflow_provider.__all__}
+    # A decorator reads its function's source from the file.
+    file = tmp_path / "example.py"
+    file.write_text(source)
     with DAG("example"):
-        exec(source, names)
+        exec(compile(source, file, "exec"), names)
     if "code" in names:
         check_code(names["code"])
 
@@ -121,9 +124,9 @@ def test_every_extra_of_a_connection_is_described():
 
 
 def test_links_lead_somewhere():
-    for page in PAGES:
+    for page in [*PAGES, CHECKOUT / "dags_examples/README.md"]:
         for path, anchor in re.findall(r"\]\((?!\w+://)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
-            headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.+)", target.read_text(errors="replace"), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert anchor in ["", *anchors], f"{page.name} links to {path}#{anchor}"

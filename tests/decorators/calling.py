@@ -1,0 +1,35 @@
+"""From a decorated function to its job's result, with Airflow's rendering and no scheduler."""
+
+import time
+from dataclasses import replace
+from types import SimpleNamespace
+
+from airflow_provider.decorators.returned import returned_value
+from airflow_provider.lifecycle.lifecycle import Lifecycle
+from airflow_provider.lifecycle.steps import Done, Pause
+
+# The tests' own Python has Airflow.
+BARE_PYTHON = "/usr/bin/python3"
+
+
+def order(output, xcom=None, map_index=0, **context):
+    """What a worker would submit."""
+    task = output.operator
+    ti = SimpleNamespace(map_index=map_index, xcom_pull=lambda *_, **__: xcom, task=task)
+    task = task.prepare_for_execution()
+    context = {"params": {}, "ti": ti, "task": task, "task_instance": ti, "dag": task.dag, **context}
+    context["dag_run"] = SimpleNamespace(conf={})
+    task.render_template_fields(context)
+    context["task"]._context = context
+    return replace(context["task"]._order(), poll_interval=0.1)
+
+
+def run_job(host, output, **context):
+    lifecycle, ending = Lifecycle(order(output, **context), host), None
+    while not isinstance(step := lifecycle.advance(ending), Done):
+        ending = time.sleep(step.seconds) if isinstance(step, Pause) else host.follow(step)
+    return step.result
+
+
+def call(host, output, **context):
+    return returned_value(output.operator.task_id, run_job(host, output, **context))
