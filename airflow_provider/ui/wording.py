@@ -36,7 +36,7 @@ def state(shown: ShownJob) -> str:
 
 def turn(job: PastJob) -> str:
     if not job.try_number:
-        return "Job"
+        return "Group"
     return f"Try {job.try_number}" + (f", resume {job.resume}" if job.resume else "")
 
 

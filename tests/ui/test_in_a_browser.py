@@ -3,7 +3,6 @@
 import json
 import re
 import secrets
-from pathlib import Path
 from urllib.parse import quote
 
 import pytest
@@ -12,12 +11,12 @@ from playwright.sync_api import expect
 from airflow_provider.job.stored import to_json
 from airflow_provider.lifecycle.history import HISTORY_KEY, History
 from harness.browser import Visitor, chromium
+from harness.example_dags import add_example
 from harness.recorded import past_job
 from harness.waiting import wait_until
 
 pytestmark = pytest.mark.xdist_group("browser")
 
-EXAMPLES = Path(__file__).parents[2] / "dags_examples"
 EMPTY_DAG = """
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG
@@ -35,19 +34,6 @@ SELECT id, dag_id, run_id, 'train', %s, %s, now() FROM dag_run WHERE dag_id = %s
 def browser():
     with chromium() as browser:
         yield browser
-
-
-def add_form_example(airflow, conn_id):
-    """With an id and a connection of its own, and its code where it lies."""
-    source = (EXAMPLES / "form_run.py").read_text()
-    for old, new in {
-        "@dag(": "@dag(dag_id=DAG_ID, ",
-        '"training"': repr(conn_id),
-        '"light"': repr(str(EXAMPLES / "light")),
-    }.items():
-        assert source.count(old) == 1, old
-        source = source.replace(old, new)
-    return airflow.add_dag(source)
 
 
 def launch(page, **fields):
@@ -78,7 +64,7 @@ def mark_failed(page):
 
 def test_a_person_launches_watches_and_cancels_a_job(airflow, cluster, browser):
     conn_id = airflow.add_connection(f"form{secrets.token_hex(4)}", cluster.connection())
-    dag_id = add_form_example(airflow, conn_id)
+    dag_id = add_example(airflow, "form_run.py", conn_id, code="light")
     visitor = Visitor(browser, airflow).log_in(then=f"/dags/{dag_id}")
     page, tab = visitor.page, visitor.frame
 
