@@ -14,6 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 from airflow_provider import GitCode
+from airflow_provider.backends.containers.settings import ContainerSettings
 from airflow_provider.backends.rundir.backend import Roots
 from airflow_provider.backends.shell.ssh import SshShell
 from airflow_provider.backends.shell.ssh_settings import SshSettings
@@ -90,7 +91,7 @@ def measure(cluster, root, submit):
 def submit_with_provider(cluster, root, repository):
     extras = {"key_file": cluster.key_file, "host_key": cluster.host_key}
     shell = CountingShell(SshSettings.from_fields(cluster.host, cluster.port, cluster.user, None, extras))
-    backend = SlurmBackend(shell, Roots(str(root)), SlurmSettings(partition=PARTITION))
+    backend = SlurmBackend(shell, Roots(str(root)), SlurmSettings(partition=PARTITION), ContainerSettings())
     Task(backend).start("true", code=GitCode(repository))
     # Each Airflow task is a new process, so each must log in.
     shell.close()

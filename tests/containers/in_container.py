@@ -108,7 +108,7 @@ def runs_an_array(backend, **arguments):
 
 def runs_a_group(backend, scratch, **arguments):
     """A service and its guest in containers, and a client on the host."""
-    own_code = write(scratch / "on host/here.txt", "here")
+    own_code = write(scratch / "on-host/here.txt", "here")
     serve = 'cat here.txt /nemo_run/configs/c >"$JOB_CHECKPOINT_DIR/../seen"; echo serving; sleep 300'
     members = {
         "server": {
