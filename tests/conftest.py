@@ -28,6 +28,8 @@ def pytest_configure(config):
     os.umask(0o022)
     if hasattr(config, "workerinput"):
         run_dir = Path(config.workerinput["run_dir"])
+        # Linux shares the CPU among sessions, so all workers together would get as much as one daemon.
+        os.setsid()
     else:
         run_dir = Path(tempfile.mkdtemp(prefix="gpujobs-run-"))
         config.add_cleanup(lambda: close_shared(run_dir))

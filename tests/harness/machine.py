@@ -35,6 +35,8 @@ def run(*argv, check=True, input="", env=None, cwd="/", timeout=300, **options):
         timeout=timeout,
         capture_output=True,
         text=True,
+        # Linux shares the CPU among sessions, and every daemon and job has one. In ours, it would starve.
+        start_new_session=True,
         **options,
     )
     if check and done.returncode:
