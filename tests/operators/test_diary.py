@@ -1,0 +1,58 @@
+"""The history that a task keeps, and what it counts in Airflow's metrics."""
+
+from dataclasses import replace
+from datetime import timedelta
+from types import SimpleNamespace
+from unittest.mock import Mock
+
+from airflow_provider.job.identity import JobRef
+from airflow_provider.job.status import JobStatus, Span, State
+from airflow_provider.job.stored import from_json, to_json
+from airflow_provider.lifecycle.history import HISTORY_KEY, MAX_JOBS, History, Live, PastJob
+from airflow_provider.operators import diary
+
+QUEUED = PastJob("a", "/runs/a", "1", "cluster", 1, 0, 1000, JobStatus(State.PENDING), 1000)
+RUNNING = JobStatus(State.RUNNING, gpus=8, gpu_hours=1, spans=(Span(1060),))
+
+
+class Store(dict):
+    def set(self, key, value, retention):
+        self[key] = value
+
+
+def test_a_job_is_counted_once_with_its_queue_time_run_time_and_gpu_hours(monkeypatch):
+    monkeypatch.setattr(diary, "stats", stats := Mock())
+    monkeypatch.setattr(diary, "LiveBoard", lambda _: Mock(load=Live))
+    store = Store({HISTORY_KEY: to_json(History((QUEUED,)))})
+    context = {"ti": SimpleNamespace(dag_id="d", task_id="t", try_number=1), "task_state_store": store}
+    requeued = JobStatus(State.SUCCEEDED, gpu_hours=0.5, spans=(Span(1060, 1100), Span(1200, 1230)))
+
+    for _ in range(2):
+        backend = Mock(read_logs=lambda _: [None])
+        diary.AirflowDiary(context, lambda _, backend=backend: backend).note_end(JobRef("/runs/a"), requeued)
+
+    assert [call.args for call in stats.mock_calls] == [
+        ("gpujobs.queue_time", timedelta(seconds=60)),
+        ("gpujobs.run_time", timedelta(seconds=70)),
+        ("gpujobs.gpu_hours", 0.5),
+        ("gpujobs.gpu_seconds", 1800),
+    ]
+    assert from_json(History, store[HISTORY_KEY]).gpu_hours == 0.5
+
+
+def test_gpu_hours_grow_on_the_page_without_a_write_for_each_poll():
+    live = Live("a").having_seen(RUNNING, 2000)
+
+    assert live.having_seen(replace(RUNNING, gpu_hours=1.1), 2010) == live
+    assert History((QUEUED,)).as_of(live, 2000 + 1800).gpu_hours == 5
+    assert History((QUEUED,)).as_of(live, None).gpu_hours == 1
+    assert History((QUEUED,)).as_of(live.cancelled("marked", 2900), None).gpu_hours == 3
+
+
+def test_jobs_that_drop_out_of_the_history_still_count():
+    history = History()
+
+    for number in range(MAX_JOBS + 5):
+        history = history.with_job(replace(QUEUED, name=str(number), status=RUNNING))
+
+    assert (len(history.jobs), history.gpu_hours) == (MAX_JOBS, MAX_JOBS + 5)
