@@ -71,7 +71,7 @@ services:
       keys: {condition: service_completed_successfully}
     healthcheck:
       <<: *health
-      test: [CMD-SHELL, "sinfo --noheader --responding --states=idle,mixed,allocated | grep -q ."]
+      test: [CMD-SHELL, "sinfo --Node --noheader --responding --states=idle,mixed,allocated | grep -q ."]
 
   setup:
     <<: *airflow

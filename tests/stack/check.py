@@ -60,10 +60,10 @@ def check_examples(api):
     say(f"No import errors in {', '.join(files.split())}")
 
 
-def run_dag(api, dag_id):
+def run_dag(api, dag_id, **conf):
     api("PATCH", f"/dags/{dag_id}", {"is_paused": False}, update_mask="is_paused")
     runs = f"/dags/{dag_id}/dagRuns"
-    path = f"{runs}/{api('POST', runs, {'logical_date': None})['dag_run_id']}"
+    path = f"{runs}/{api('POST', runs, {'logical_date': None, 'conf': conf})['dag_run_id']}"
 
     def logs():
         return compose("exec", "-T", "scheduler", "sh", "-c", f"tail -n 60 logs/dag_id={dag_id}/*/*/*.log")
@@ -76,7 +76,7 @@ def run_dag(api, dag_id):
 
 def check_first_job(api, path):
     log = json.dumps(api("GET", f"{path}/taskInstances/train/logs/1", full_content=True))
-    assert "epoch 10/10" in log, log
+    assert "epoch 2/2" in log, log
     jobs = compose("exec", "-T", "slurm", "squeue", "--states=all", "--noheader", "--format=%u %D %T")
     assert "ada 2 COMPLETED" in jobs, jobs
 
@@ -86,13 +86,13 @@ def main():
     check_ports()
     check_secrets(api, password)
     check_examples(api)
-    first = run_dag(api, "first_job")
+    first = run_dag(api, "first_job", epochs=2)
     check_first_job(api, first)
 
     compose("down")
     api, password_after = start()
     assert password_after == password
-    assert "epoch 10/10" in json.dumps(api("GET", f"{first}/taskInstances/train/logs/1", full_content=True))
+    assert "epoch 2/2" in json.dumps(api("GET", f"{first}/taskInstances/train/logs/1", full_content=True))
     say("The password, the run and its log survived down and up")
     run_dag(api, "group")
 

@@ -65,13 +65,20 @@ start_podman() {
 build() {
     start_podman
     podman image exists "$BASE_IMAGE" || make_base_image
-    DOCKER_BUILDKIT=0 docker-compose --file docker-compose.yml --file tests/stack/host-network.yml build
+    DOCKER_BUILDKIT=0 docker-compose build
+}
+
+take_down() {
+    docker-compose --progress quiet down --volumes --timeout 1
 }
 
 check() {
     ip link set lo up
+    # No name server is in reach, and each look-up that was passed on would wait for one.
+    export AARDVARK_NO_PROXY=1
     start_podman
-    trap 'docker-compose --progress quiet down --volumes --timeout 1' EXIT
+    take_down
+    trap take_down EXIT
     # Podman leaves health checks to systemd, which is not here.
     while sleep 3; do
         podman ps --quiet --filter health=starting | xargs -r -n1 podman healthcheck run || true
@@ -87,6 +94,12 @@ stage() {
     echo "The $name took $((SECONDS - start)) s."
 }
 
+clean_up() {
+    # Podman never removes the cgroup of its container monitors. One that is in use stays.
+    rmdir /sys/fs/cgroup/conmon /sys/fs/cgroup/*/conmon 2>/dev/null || true
+    [ -n "$keep" ] || rm -rf "$work"
+}
+
 if [ $# = 1 ]; then
     work=$GPUJOBS_STACK_DIR
     "$1"
@@ -99,10 +112,12 @@ if [ "$(id -u)" != 0 ] || ! hash podman runc micromamba ip iptables; then
 fi
 
 work=${GPUJOBS_STACK_DIR:-$(mktemp -d /var/tmp/gpujobs-stack-XXXXXX)}
-[ -n "${GPUJOBS_STACK_DIR:-}" ] || trap 'rm -rf "$work"' EXIT
+keep=${GPUJOBS_STACK_DIR:-}
+trap clean_up EXIT
 export GPUJOBS_STACK_DIR=$work CONTAINERS_CONF=$work/containers.conf CONTAINERS_STORAGE_CONF=$work/storage.conf
 export DOCKER_HOST=unix:///run/podman.sock DOCKER_CONFIG=$work/docker DISABLE_HC_SYSTEMD=true
 export BASE_IMAGE=localhost/debootstrap:12 PATH=$work/compose/bin:$PATH
+export COMPOSE_FILE=docker-compose.yml:tests/stack/override.yml AIRFLOW_PORT=8080
 
 [ -d "$work/compose" ] || fetch_tools
 configure_podman
