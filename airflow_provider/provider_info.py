@@ -146,7 +146,6 @@ def get_provider_info() -> dict[str, Any]:
             {"name": name, "class-name": f"airflow_provider.decorators.tasks.{name}_task"}
             for name in ("slurm", "dgx_cloud", "lepton", "gpu_job")
         ],
-        "plugins": [{"name": "gpu_jobs", "plugin-class": "airflow_provider.ui.plugin.GpuJobsPlugin"}],
         "extra-links": [
             f"airflow_provider.operators.links.{name}" for name in ("JobPageLink", "ConsoleLink")
         ],

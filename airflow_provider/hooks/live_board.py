@@ -1,16 +1,21 @@
 """Where a watcher posts what it sees of a job, for the job page. A failure to post never harms the job."""
 
 import logging
+import time
 from dataclasses import dataclass
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time.xcom import XCom
+from pydantic import ValidationError
 
 from airflow_provider.job.stored import from_json, to_json
 from airflow_provider.lifecycle.history import LIVE_KEY, Live
 
 log = logging.getLogger(__name__)
+
+# An XCom backend may keep its values in an object store.
+_UNREACHABLE = (AirflowRuntimeError, OSError)
 
 
 @dataclass(frozen=True)
@@ -21,16 +26,21 @@ class LiveBoard:
     def load(self, job: str) -> Live:
         try:
             stored = XCom.get_one(key=LIVE_KEY, **self._ids) if self.task_instance else None
-        except AirflowRuntimeError as error:
+            return from_json(Live, stored).turned_to(job) if stored else Live(job)
+        except (*_UNREACHABLE, ValidationError) as error:
             log.debug("Could not read what the job page shows: %s", error)
-            stored = None
-        return from_json(Live, stored).turned_to(job) if stored else Live(job)
+            return Live(job)
+
+    def post_cancel(self, job: str, reason: str) -> None:
+        live = self.load(job)
+        if live.status and live.status.state.is_live:
+            self.post(live.cancelled(reason, time.time()))
 
     def post(self, live: Live) -> None:
         try:
             if self.task_instance:
                 XCom.set(LIVE_KEY, to_json(live), **self._ids)
-        except AirflowRuntimeError as error:
+        except _UNREACHABLE as error:
             log.debug("Could not update the job page: %s", error)
 
     @property

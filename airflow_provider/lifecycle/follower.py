@@ -15,6 +15,7 @@ from airflow_provider.lifecycle.steps import Ending, Watch
 
 PROGRESS_BAR_SECONDS = 30.0
 CANCEL_AGAIN_SECONDS = 60.0
+POINTS_PER_SECOND = 100
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Progress:
 class Follower:
     def __init__(self, watch: Watch, progress: Progress | None = None, live: Live | None = None) -> None:
         """`live` is kept up to date, for the job page."""
-        self.live = live
+        self.live = self._posted = live
+        self._posted_at = -float("inf")
         self.progress = progress or Progress()
         self.ending: Ending | None = None
         self._watch = watch
@@ -79,6 +81,17 @@ class Follower:
         elif not status or status.state is not State.LOST or self._has_stayed_lost(sight.lost_after, now):
             self.ending = Ending(self._watch.job, status, self.progress.position)
         return lines
+
+    def take_news(self, now: float) -> Live | None:
+        """What the job page should get now. Curves are posted whole, so the larger they are, the rarer."""
+        live, posted = self.live, self._posted
+        if live is None or posted is None or live == posted:
+            return None
+        is_urgent = self.ending or live.status != posted.status
+        if not is_urgent and now - self._posted_at < live.point_count / POINTS_PER_SECOND:
+            return None
+        self._posted, self._posted_at = live, now
+        return live
 
     def _trouble_news(self, trouble: str | None) -> list[str]:
         was_in_trouble, self._in_trouble = self._in_trouble, bool(trouble)
@@ -169,11 +182,11 @@ def follow_here(
     """Follow a job in this thread, for those who do not defer."""
     follower = Follower(watch, live=board.load(watch.job.name) if board and watch.relay_log else None)
     while True:
-        probe, posted = follower.probe, follower.live
+        probe = follower.probe
         for line in follower.see(lookout.look([probe])[probe], time.time()):
             say(line)
-        if board and follower.live and follower.live != posted:
-            board.post(follower.live)
+        if board and (live := follower.take_news(time.time())):
+            board.post(live)
         if follower.ending:
             return follower.ending
         sleep(lookout.delay(watch.poll_interval))

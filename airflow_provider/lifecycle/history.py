@@ -81,15 +81,23 @@ class Live:
     status: JobStatus | None = None
     seen_at: float = 0.0
     metrics: dict[str, Metrics] = field(default_factory=dict)
+    # Oldest first. PostgreSQL does not keep the order of a dict.
+    earlier_jobs: tuple[str, ...] = ()
 
     def turned_to(self, job: str) -> "Live":
         if job == self.job:
             return self
-        return Live(job, metrics=dict(list(self.metrics.items())[1 - MAX_JOBS_WITH_CURVES :]))
+        kept = (*self.earlier_jobs, self.job)[1 - MAX_JOBS_WITH_CURVES :]
+        metrics = {name: self.metrics[name] for name in kept if name in self.metrics}
+        return Live(job, metrics=metrics, earlier_jobs=kept)
 
     @property
     def current_metrics(self) -> Metrics:
         return self.metrics.get(self.job, Metrics())
+
+    @property
+    def point_count(self) -> int:
+        return sum(len(curve.points) for each in self.metrics.values() for curve in each.curves.values())
 
     def having_read(self, data: bytes) -> "Live":
         if not data:

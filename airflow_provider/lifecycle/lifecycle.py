@@ -14,6 +14,7 @@ from functools import partial
 from airflow_provider.backends.base import Backend, PredecessorOpen
 from airflow_provider.job.errors import GpuJobsError, Outage, Refused, Throttled
 from airflow_provider.job.identity import JobRef
+from airflow_provider.job.layout import ArrayInfo
 from airflow_provider.job.result import JobFailed, JobResult
 from airflow_provider.job.status import Cancellation, JobStatus, State
 from airflow_provider.lifecycle import arrays
@@ -57,7 +58,9 @@ class Lifecycle:
         if state.try_number != self._host.try_number and not state.superseded:
             state = self._take_over(state)
         if state.superseded:
-            return self._retire(state.conn_id, state.job, state.ended) or self._replace(state)
+            return self._retire(state.conn_id, state.job, state.ended, state.info.array) or self._replace(
+                state
+            )
         if ending and ending.job.run_dir == state.job.run_dir and ending.status:
             return self._conclude(state, ending.status, ending)
         status = self._status(state)
@@ -85,7 +88,9 @@ class Lifecycle:
         was_given_up = state.abandoned or bool(status and status.cancellation)
         return not was_given_up and state.fingerprint == self._order.fingerprint
 
-    def _retire(self, conn_id: str | None, job: JobRef, ended: JobStatus | None = None) -> Watch | None:
+    def _retire(
+        self, conn_id: str | None, job: JobRef, ended: JobStatus | None = None, array: ArrayInfo | None = None
+    ) -> Watch | None:
         """See an unwanted job off. Returns nothing once it is gone."""
         if ended:
             return None
@@ -97,7 +102,9 @@ class Lifecycle:
             return Watch(conn_id, job, self._order.poll_interval, relay_log=False, owns_job=True)
         backend.close_run(job)
         if status:
-            self._host.diary.note_end(job, status)
+            self._host.diary.note_end(
+                job, arrays.judge(status, job, array, arrays.gather(backend, job, array))
+            )
         return None
 
     def _replace(self, state: TaskState) -> Step:

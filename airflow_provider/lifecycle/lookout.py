@@ -11,6 +11,8 @@ from airflow_provider.job.values import MEGABYTE
 from airflow_provider.lifecycle.log_relay import MAX_LINE_BYTES, READ_BYTES
 
 LOG_BYTES_PER_ROUND = 16 * MEGABYTE
+# They are parsed on the triggerer's event loop.
+METRICS_BYTES = 128 * 1024
 LONGEST_BACKOFF = 120.0
 # Repeated bad logins get an account locked.
 REFUSED_BACKOFF = 600.0
@@ -87,7 +89,10 @@ def _round(backend: Backend, probes: Collection[Probe]) -> Mapping[Probe, Sight]
         for probe in readers
     ]
     plotters = [probe for probe in readers if probe.metrics_offset is not None]
-    ranges += [LogRange(each.job, each.metrics_offset or 0, share, each.member, True) for each in plotters]
+    ranges += [
+        LogRange(each.job, each.metrics_offset or 0, min(share, METRICS_BYTES), each.member, True)
+        for each in plotters
+    ]
     answers = backend.read_logs(ranges) if ranges else ()
     chunks = dict(zip(readers, answers[: len(readers)], strict=True))
     metrics = {

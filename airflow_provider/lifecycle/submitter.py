@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from airflow_provider.backends.base import Submission
 from airflow_provider.job.arguments import parse_word
@@ -68,7 +69,11 @@ class Submitter:
                 self._host.connect(state.conn_id), spec, time.time() - state.info.created_at
             )
             submission = Submission(
-                spec, str(state.job.run_dir), state.info, self._secrets(), self._host.diary.note_scripts
+                spec,
+                str(state.job.run_dir),
+                state.info,
+                self._secrets(),
+                partial(self._host.diary.note_scripts, spec),
             )
             job_id = self._submit_with_code(state, submission)
         except Refused as error:

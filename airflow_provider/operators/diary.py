@@ -10,8 +10,8 @@ from typing import Any
 from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time.context import NEVER_EXPIRE
-from airflow.sdk.log import redact  # type: ignore[attr-defined]
 from airflow.sdk.observability import stats
+from pydantic import ValidationError
 
 from airflow_provider.backends.base import Backend
 from airflow_provider.hooks.base import find_connection, optional_line
@@ -20,6 +20,7 @@ from airflow_provider.hooks.live_board import LiveBoard
 from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.record import SECONDS_PER_HOUR
+from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import JobStatus, State
 from airflow_provider.job.stored import from_json, to_json
 from airflow_provider.lifecycle.history import (
@@ -32,6 +33,7 @@ from airflow_provider.lifecycle.history import (
 )
 from airflow_provider.lifecycle.metrics import read_rest_of_metrics
 from airflow_provider.lifecycle.state import TaskState
+from airflow_provider.operators.masking import masked
 
 log = logging.getLogger(__name__)
 
@@ -44,9 +46,8 @@ class AirflowDiary:
         self._history: History | None = None
         self.console_url: str | None = None
 
-    def note_scripts(self, scripts: Mapping[str, str]) -> None:
-        """A template may have put a secret into an argument."""
-        self._write(SCRIPTS_KEY, pack_scripts({name: str(redact(text)) for name, text in scripts.items()}))
+    def note_scripts(self, spec: JobSpec, scripts: Mapping[str, str]) -> None:
+        self._write(SCRIPTS_KEY, pack_scripts(masked(scripts, spec)))
 
     def note_submit(self, state: TaskState) -> None:
         if not state.job.job_id:
@@ -68,6 +69,10 @@ class AirflowDiary:
         if past.try_number == self._ti.try_number or status.state is not State.CANCELLED:
             live = read_rest_of_metrics(self._connect(past.conn_id), job, live)
             board.post(live.having_seen(status, now))
+
+    def note_cancel(self, job: JobRef, reason: str) -> None:
+        """Only for now: a retry may find that the job had succeeded."""
+        LiveBoard(self._ti).post_cancel(job.name, reason)
 
     def _new_job(self, state: TaskState) -> PastJob:
         job_id = str(state.job.job_id)
@@ -118,13 +123,21 @@ class AirflowDiary:
 
     def _load(self) -> History:
         if self._history is None:
-            stored = self._store.get(HISTORY_KEY)
-            self._history = from_json(History, stored) if stored else History()
-        return self._history
+            try:
+                stored = self._store.get(HISTORY_KEY)
+                self._history = from_json(History, stored) if stored else History()
+            except ValidationError as error:
+                log.warning("The job page's history is damaged, and starts anew: %s", error)
+                self._history = History()
+            except AirflowRuntimeError as error:
+                log.warning("Could not read the job page's history: %s", error)
+        return self._history or History()
 
     def _save(self, job: PastJob) -> None:
-        self._history = self._load().with_job(job)
-        self._write(HISTORY_KEY, to_json(self._history))
+        # What could not be read must not be overwritten.
+        if self._history is not None:
+            self._history = self._history.with_job(job)
+            self._write(HISTORY_KEY, to_json(self._history))
 
     def _write(self, key: str, value: Any) -> None:
         try:

@@ -48,7 +48,9 @@ class Stint:
     def time_out(self) -> None:
         # We notice the deadline just before Airflow's own alarm rings, which would cut the cancel short.
         signal.setitimer(signal.ITIMER_REAL, 0)
-        abandon(self._host, "its task passed its execution_timeout")
+        abandon(self._host, reason := "its task passed its execution_timeout")
+        if (known := self._host.known_state) and known.abandoned:
+            self._host.diary.note_cancel(known.job, reason)
 
     def fail(self, error: GpuJobsError) -> None:
         """A retry adopts a job that is still there. If none will come, the job must not outlive the task."""

@@ -15,7 +15,6 @@ from airflow_provider.job.stored import to_json
 from airflow_provider.job.values import DEFAULT_POLL_SECONDS
 from airflow_provider.lifecycle.lookout import Probe
 from airflow_provider.lifecycle.steps import Ending, Watch
-from airflow_provider.triggers.asking import ask
 from airflow_provider.triggers.relay import Relay
 from airflow_provider.triggers.settling import settle_seconds
 from airflow_provider.triggers.watcher import watcher_for
@@ -104,7 +103,8 @@ class JobTrigger(BaseTrigger):
         if (ti := self.task_instance) is None:
             return
         try:
-            state = await ask(task_state, ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
+            # Not in line behind the posts of all other triggers.
+            state = await asyncio.to_thread(task_state, ti.dag_id, ti.run_id, ti.task_id, ti.map_index)
             is_moved = await self._is_moved(state)
         except AirflowRuntimeError as error:
             self.log.warning("The job is left running, as the task's state is unknown: %s", error)

@@ -42,19 +42,16 @@ class Relay:
                 await self._stand_back()
                 follower = await self._follower()
                 continue
-            posted = follower.live
             await self._say(follower.see(sight, time.time()))
-            if follower.live and follower.live != posted:
-                await ask(self._board.post, follower.live)
+            if live := follower.take_news(time.time()):
+                await ask(self._board.post, live)
             if follower.progress != self.bookmark.progress:
                 await self._save(replace(self.bookmark, progress=follower.progress))
         return replace(follower.ending, erasable_from=self.bookmark.first_shown_by.get(_TRIGGERER))
 
     async def post_cancel(self, cancellation: Cancellation) -> None:
         """No worker comes back to a task that was marked."""
-        live = await ask(self._board.load, self.watch.job.name)
-        if live.status and live.status.state.is_live:
-            await ask(self._board.post, live.cancelled(cancellation.reason, time.time()))
+        await ask(self._board.post_cancel, self.watch.job.name, cancellation.reason)
 
     async def _follower(self) -> Follower:
         live = await ask(self._board.load, self.watch.job.name) if self.watch.relay_log else None

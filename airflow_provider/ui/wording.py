@@ -36,7 +36,7 @@ def state(shown: ShownJob) -> str:
 
 def turn(job: PastJob) -> str:
     if not job.try_number:
-        return "Group"
+        return "Watched"
     return f"Try {job.try_number}" + (f", resume {job.resume}" if job.resume else "")
 
 

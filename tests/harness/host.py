@@ -57,7 +57,7 @@ class Diary:
     scripts: dict = field(default_factory=dict)
     endings: dict = field(default_factory=dict)
 
-    def note_scripts(self, scripts):
+    def note_scripts(self, spec, scripts):
         self.scripts = scripts
 
     def note_submit(self, state):

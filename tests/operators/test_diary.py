@@ -1,15 +1,25 @@
 """The history that a task keeps, and what it counts in Airflow's metrics."""
 
+import json
+import re
 from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+from airflow.sdk._shared.secrets_masker import _secrets_masker
+
+from airflow_provider.backends.runner.render import command_script
+from airflow_provider.job.arguments import build_spec
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.status import JobStatus, Span, State
 from airflow_provider.job.stored import from_json, to_json
+from airflow_provider.lifecycle.follower import Follower
 from airflow_provider.lifecycle.history import HISTORY_KEY, MAX_JOBS, History, Live, PastJob
+from airflow_provider.lifecycle.lookout import Sight
+from airflow_provider.lifecycle.steps import Watch
 from airflow_provider.operators import diary
+from airflow_provider.operators.masking import masked
 
 QUEUED = PastJob("a", "/runs/a", "1", "cluster", 1, 0, 1000, JobStatus(State.PENDING), 1000)
 RUNNING = JobStatus(State.RUNNING, gpus=8, gpu_hours=1, spans=(Span(1060),))
@@ -56,3 +66,33 @@ def test_jobs_that_drop_out_of_the_history_still_count():
         history = history.with_job(replace(QUEUED, name=str(number), status=RUNNING))
 
     assert (len(history.jobs), history.gpu_hours) == (MAX_JOBS, MAX_JOBS + 5)
+
+
+def test_large_curves_are_posted_rarely_and_a_new_state_at_once():
+    follower = Follower(Watch("cluster", JobRef("/runs/a", "1")), live=Live("a"))
+
+    def is_posted(now, status=RUNNING):
+        follower.see(Sight(status, metrics=b'{"loss": 1, "lr": 1}\n' * 300), now)
+        return follower.take_news(now) is not None
+
+    assert [is_posted(now) for now in (1, 2, 3, 30)] == [True, False, False, True]
+    assert is_posted(31, JobStatus(State.SUCCEEDED))
+
+
+def test_a_damaged_history_starts_anew_and_fails_no_task():
+    store = Store({HISTORY_KEY: {"jobs": "damaged"}})
+    context = {"ti": SimpleNamespace(), "task_state_store": store}
+
+    assert diary.AirflowDiary(context, None)._load() == History()
+
+
+def test_scripts_and_requests_hide_what_rendered_templates_do():
+    secret = 'it\'s "hush" secret'
+    _secrets_masker().add_mask(secret)
+    spec = build_spec({"command": f"login {secret}", "env": {"HF_TOKEN": "typed-in", "PLAIN": "it's shown"}})
+    request = json.dumps({"spec": {"a": [{"b": {"c": {"d": {"e": secret, "password": "typed-in"}}}}]}})
+
+    shown = masked({"command.sh": command_script(spec), "request a": request}, spec)
+
+    assert not re.search("hush|typed-in", json.dumps(shown))
+    assert "export PLAIN=" in shown["command.sh"]
