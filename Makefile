@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # End-to-end tests mostly wait, so more workers than cores pays.
-WORKERS ?= 6
+WORKERS ?= 5
 PYTEST_ARGS ?=
 DEMO_ARGS ?=
 BENCH_ARGS ?=
@@ -16,7 +16,8 @@ TEST_ENV := $(VENV)/.test-installed
 
 .PHONY: test demo bench chaos smoke stack-test screenshots lint venv system-packages
 
-test: lint system-packages
+test:
+	$(MAKE) -j2 lint system-packages
 	$(BIN)/pytest -n $(WORKERS) $(PYTEST_ARGS)
 
 demo: $(DEMO_ENV)

@@ -11,6 +11,7 @@ from airflow.sdk.definitions.mappedoperator import MappedOperator, validate_mapp
 from airflow_provider.decorators.call import check_arguments
 from airflow_provider.decorators.operators import FunctionOperator, refuse_command
 from airflow_provider.decorators.source import read_source
+from airflow_provider.job.errors import InvalidJob
 from airflow_provider.operators.templating import check_mapped
 
 
@@ -39,6 +40,10 @@ def decorator(
         given = dict(arguments)
         # Left out, it is inferred from the return annotation.
         outputs = given.pop("multiple_outputs", None)
+        if given.get("array") is not None:
+            if outputs:
+                raise InvalidJob("With array, the task returns a list. Drop multiple_outputs.")
+            outputs = False
         chosen: dict[str, Any] = {} if outputs is None else {"multiple_outputs": outputs}
         name = operator.custom_operator_name.removeprefix("@")
         return _JobDecorator(function, operator_class=operator, kwargs=given, decorator_name=name, **chosen)

@@ -246,3 +246,12 @@ def test_the_module_that_airflow_lists_imports_no_operator():
     script = "import sys, airflow_provider.decorators.tasks; print('airflow' in sys.modules)"
 
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"
+
+
+def test_an_array_returns_a_list_whatever_its_functions_annotation():
+    def trial() -> dict:
+        return {}
+
+    assert task.gpu_job(array="0-1")(trial).multiple_outputs is False
+    with pytest.raises(InvalidJob, match="Drop multiple_outputs"):
+        task.gpu_job(array="0-1", multiple_outputs=True)(trial)
