@@ -10,6 +10,8 @@ from pathlib import Path
 EXAMPLES = Path(__file__).resolve().parent
 TASK_STARTS = "[DAG TEST] starting task_id="
 TASK_RETURNS = "Done. Returned value was: "
+# Airflow logs this as an error whenever a task looks for a value that is not there yet.
+NO_XCOM = "XCom not found"
 
 
 def environment(directory):
@@ -28,6 +30,8 @@ def environment(directory):
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "PYTHONUNBUFFERED": "1",
+        # `make test` puts that package in the same environment, and PyTorch warns of it in every process.
+        "PYTHONWARNINGS": "ignore:The pynvml package is deprecated",
     }
 
 
@@ -41,7 +45,7 @@ def news(line):
         return f"\nTask {event.removeprefix(TASK_STARTS).split()[0]}"
     if event.startswith(TASK_RETURNS):
         return f"  {event.removeprefix(TASK_RETURNS)}"
-    if record["level"] in ("error", "critical"):
+    if record["level"] in ("error", "critical") and event != NO_XCOM:
         causes = [f"{each['exc_type']}: {each['exc_value']}" for each in record.get("exception") or []]
         return f"  {causes[0] if causes else event}"
     is_script = "\n" in event or event.startswith("::")

@@ -31,6 +31,7 @@ def test_the_demo_trains_and_touches_nothing_of_the_users(make_demo, tmp_path):
     [checkpoint_dir] = re.findall(rf"The model reached a loss of {last:.4f}\. It is in (.+)", done.stdout)
     assert Path(checkpoint_dir, "model.pt").is_file()
     assert len(done.stdout.splitlines()) < 20, done.stdout
+    assert not re.search("Warning|not found", done.stdout)
     assert [path.name for path in tmp_path.iterdir()] == ["demo"]
 
 
