@@ -48,8 +48,8 @@ venv: $(TEST_ENV)
 
 system-packages:
 	tests/harness/install-packages.sh
-	tests/harness/install-seaweedfs.sh
-	tests/harness/install-containers.sh
+	tests/harness/install-from-conda.sh seaweedfs 4.18 weed
+	tests/harness/install-from-conda.sh apptainer 1.4.5 apptainer
 	tests/harness/install-launchers.sh
 
 $(BIN)/python:
