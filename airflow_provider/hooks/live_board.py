@@ -9,6 +9,7 @@ from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time.xcom import XCom
 from pydantic import ValidationError
 
+from airflow_provider.hooks.task_identity import ids_of
 from airflow_provider.job.stored import from_json, to_json
 from airflow_provider.lifecycle.history import LIVE_KEY, Live
 
@@ -25,7 +26,7 @@ class LiveBoard:
 
     def load(self, job: str) -> Live:
         try:
-            stored = XCom.get_one(key=LIVE_KEY, **self._ids) if self.task_instance else None
+            stored = XCom.get_one(key=LIVE_KEY, **ids_of(self.task_instance)) if self.task_instance else None
             return from_json(Live, stored).turned_to(job) if stored else Live(job)
         except (*_UNREACHABLE, ValidationError) as error:
             log.debug("Could not read what the job page shows: %s", error)
@@ -39,12 +40,6 @@ class LiveBoard:
     def post(self, live: Live) -> None:
         try:
             if self.task_instance:
-                XCom.set(LIVE_KEY, to_json(live), **self._ids)
+                XCom.set(LIVE_KEY, to_json(live), **ids_of(self.task_instance))
         except _UNREACHABLE as error:
             log.debug("Could not update the job page: %s", error)
-
-    @property
-    def _ids(self) -> dict[str, Any]:
-        return {
-            name: getattr(self.task_instance, name) for name in ("dag_id", "run_id", "task_id", "map_index")
-        }

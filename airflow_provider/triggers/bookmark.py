@@ -7,6 +7,7 @@ from typing import Any
 from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time.xcom import XCom
 
+from airflow_provider.hooks.task_identity import ids_of
 from airflow_provider.job.stored import from_json, to_json
 from airflow_provider.lifecycle.follower import Progress
 from airflow_provider.lifecycle.log_relay import LogPosition
@@ -37,7 +38,7 @@ class Bookmark:
 
 
 def load_bookmark(task_instance: Any, job: str) -> Bookmark:
-    stored = XCom.get_one(key=XCOM_KEY, **_ids(task_instance)) if task_instance else None
+    stored = XCom.get_one(key=XCOM_KEY, **ids_of(task_instance)) if task_instance else None
     return from_json(Bookmark, stored) if stored and stored["job"] == job else Bookmark(job)
 
 
@@ -45,10 +46,6 @@ def save_bookmark(task_instance: Any, bookmark: Bookmark) -> None:
     if not task_instance:
         return
     try:
-        XCom.set(XCOM_KEY, to_json(bookmark), **_ids(task_instance))
+        XCom.set(XCOM_KEY, to_json(bookmark), **ids_of(task_instance))
     except AirflowRuntimeError as error:
         log.debug("Could not save the place in the job's log: %s", error)
-
-
-def _ids(task_instance: Any) -> dict[str, Any]:
-    return {name: getattr(task_instance, name) for name in ("dag_id", "run_id", "task_id", "map_index")}

@@ -9,12 +9,12 @@ from airflow.models.xcom import XComModel
 from sqlalchemy import ColumnElement, and_, or_, select
 from sqlalchemy.orm import Session
 
+from airflow_provider.hooks.task_identity import ID_FIELDS
 from airflow_provider.lifecycle.history import HISTORY_KEY, LIVE_KEY, SCRIPTS_KEY
 from airflow_provider.ui.paths import TaskKey
 from airflow_provider.ui.records import WATCHING, TaskRecord
 
-_IDS = ("dag_id", "run_id", "task_id", "map_index")
-_TASK_IDS = [getattr(TaskInstance, name) for name in _IDS]
+_TASK_IDS = [getattr(TaskInstance, name) for name in ID_FIELDS]
 
 
 def read_task(session: Session, key: TaskKey) -> TaskRecord | None:
@@ -60,4 +60,4 @@ def _listed(*row: Any) -> TaskRecord:
 
 
 def _same_task(table: Any, other: Any) -> ColumnElement[bool]:
-    return and_(*(getattr(table, name) == getattr(other, name) for name in _IDS))
+    return and_(*(getattr(table, name) == getattr(other, name) for name in ID_FIELDS))
