@@ -3,6 +3,7 @@
 import ast
 import functools
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -194,7 +195,8 @@ def test_an_output_anywhere_in_the_arguments_is_upstream(dag):
 
     for output in (train([value]), train.expand(value=value)):
         assert output.operator.upstream_task_ids == {"upstream", "upstream__1"}
-    assert "0x" not in json.dumps(DagSerialization.to_dict(dag))
+    # The home's name is random, and may hold those letters too.
+    assert "0x" not in json.dumps(DagSerialization.to_dict(dag)).replace(os.environ["AIRFLOW_HOME"], "")
 
 
 @pytest.mark.parametrize(
