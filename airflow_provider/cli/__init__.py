@@ -1,0 +1,1 @@
+"""`gpujobs`: the lifecycle of the operators, from a terminal."""
