@@ -21,7 +21,7 @@ DEFAULT_STOP_SIGNAL = "TERM"
 DEFAULT_STOP_GRACE = timedelta(minutes=2)
 
 # These steer the watching, so a change to one is no reason to replace a running job.
-_FOR_THE_WATCHER = ("max_resumes", "stall_timeout", "pending_timeout", "fetch", "fetch_to")
+FOR_THE_WATCHER = ("max_resumes", "stall_timeout", "pending_timeout", "fetch", "fetch_to")
 _ARGUMENT_FOR_FLAG = {
     "nodes": "nodes",
     "gpus-per-node": "gpus_per_node",
@@ -167,7 +167,7 @@ class JobSpec:
             )
 
     def check_detached(self) -> None:
-        for name in _FOR_THE_WATCHER:
+        for name in FOR_THE_WATCHER:
             if getattr(self, name):
                 raise InvalidJob(
                     f"{name} needs a task that waits. Drop it, or drop wait_for_completion=False."
@@ -243,7 +243,7 @@ class JobSpec:
     @property
     def fingerprint(self) -> str:
         return fingerprint(
-            {name: value for name, value in _given(self).items() if name not in _FOR_THE_WATCHER}
+            {name: value for name, value in _given(self).items() if name not in FOR_THE_WATCHER}
         )
 
 

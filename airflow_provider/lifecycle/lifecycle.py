@@ -45,11 +45,16 @@ class Lifecycle:
 
     def advance(self, ending: Ending | None = None) -> Step:
         try:
+            return self.attempt(ending)
+        except (Outage, Throttled, Refused) as error:
+            return self._wait_out(error)
+
+    def attempt(self, ending: Ending | None = None) -> Step:
+        """Raises what `advance` would wait out, for a caller who has less patience."""
+        try:
             return self._advance(ending)
         except StillMoving as moving:
             return moving.watch
-        except (Outage, Throttled, Refused) as error:
-            return self._wait_out(error)
 
     def _advance(self, ending: Ending | None) -> Step:
         state = self._host.load_state()

@@ -25,7 +25,8 @@ cd "$root" 2>/dev/null || exit 0
 shopt -s nullglob
 printf '%s\0' runs/*/state/{record,cancelled,closed} tasks/*/latest |
     xargs -0 stat --printf '%n\0%Y\0' -- 2>/dev/null
-for file in runs/*/run.json tasks/*/run.json; do
+for file in runs/*/{run.json,state/submitted} tasks/*/run.json; do
+    text=''
     IFS= read -r text <"$file"
     printf '%s\0%s\0' "$file" "$text"
 done
@@ -42,11 +43,13 @@ def take_inventory(shell: Shell, root: str) -> Inventory:
     runs, tasks = [], []
     for directory, files in directories.items():
         info = parse_info(files["run.json"]) if "run.json" in files else None
+        submitted_id = files.pop("submitted", b"").decode(errors="replace").strip() or None
         changed = max((int(value) for name, value in files.items() if name != "run.json"), default=int(now))
         idle = timedelta(seconds=int(now) - changed)
         if directory.parts[0] == "runs":
             is_fence = "cancelled" in files and "record" not in files and "run.json" not in files
-            runs.append(StoredRun(JobRef(f"{root}/{directory}"), info, idle, "closed" in files, is_fence))
+            job = JobRef(f"{root}/{directory}")
+            runs.append(StoredRun(job, info, idle, "closed" in files, is_fence, submitted_id))
         elif info:
             tasks.append(StoredTask(info, idle))
     return Inventory(runs, tasks)

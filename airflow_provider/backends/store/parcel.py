@@ -2,7 +2,8 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 
 from airflow_provider.backends.store import archives
 from airflow_provider.packaging.entries import Entry
@@ -12,13 +13,16 @@ from airflow_provider.packaging.wording import show_size
 log = logging.getLogger(__name__)
 
 PROGRESS_SECONDS = 5.0
+# Takes the bytes sent and the bytes in all, in place of the log.
+show_progress: ContextVar[Callable[[int, int], None] | None] = ContextVar("show_progress", default=None)
 
 
 class Parcel:
     def __init__(self, snapshot: Snapshot, files: Sequence[Entry]) -> None:
         self._snapshot = snapshot
         self.files = files
-        self.size = show_size(sum(entry.size for entry in files))
+        self._total = sum(entry.size for entry in files)
+        self.size = show_size(self._total)
         self.bytes_sent = 0
         self._bytes_read = 0
         self._reported_at = time.monotonic()
@@ -38,6 +42,8 @@ class Parcel:
         for chunk in self._snapshot.read(entry):
             yield chunk
             self._bytes_read += len(chunk)
-            if time.monotonic() - self._reported_at >= PROGRESS_SECONDS:
+            if show := show_progress.get():
+                show(self._bytes_read, self._total)
+            elif time.monotonic() - self._reported_at >= PROGRESS_SECONDS:
                 self._reported_at = time.monotonic()
                 log.info("Sent %s of %s.", show_size(self._bytes_read), self.size)

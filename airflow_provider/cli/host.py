@@ -1,0 +1,92 @@
+"""The services that the lifecycle gets from a terminal. `submitting.submit` submits an Order with them."""
+
+import secrets
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from airflow_provider.backends.base import Backend
+from airflow_provider.cli.code import working_directory
+from airflow_provider.cli.place import Place
+from airflow_provider.cli.progress import upload_bar
+from airflow_provider.job.errors import GpuJobsError, InvalidJob
+from airflow_provider.job.identity import JobRef, Owner
+from airflow_provider.job.spec import JobSpec
+from airflow_provider.job.status import JobStatus
+from airflow_provider.lifecycle.state import Staging, TaskState
+from airflow_provider.packaging.snapshot import Snapshot, take_snapshot
+from airflow_provider.packaging.sources import Code
+
+# No Airflow has this id, so no reaper touches these jobs.
+DEPLOYMENT = "cli"
+
+
+class _NoDiary:
+    def note_scripts(self, spec: JobSpec, scripts: Mapping[str, str]) -> None: ...
+
+    def note_submit(self, state: TaskState) -> None: ...
+
+    def note_end(self, job: JobRef, status: JobStatus) -> None: ...
+
+
+class TerminalHost:
+    """One job, from a process that keeps its state in memory. `name` starts the name of its run."""
+
+    try_number = 1
+    generation = 0
+    diary = _NoDiary()
+
+    def __init__(self, place: Place, name: str | None = None) -> None:
+        self.place = place
+        self.started_at = time.time()
+        run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+        self._owner = Owner(DEPLOYMENT, "gpujobs", run_id, name or "run")
+        self._state: TaskState | None = None
+        self._staging: Staging | None = None
+
+    @property
+    def job(self) -> JobRef:
+        """The latest, after a submit."""
+        assert self._state
+        return self._state.job
+
+    def owner(self) -> Owner:
+        return self._owner
+
+    def load_state(self) -> TaskState | None:
+        return self._state
+
+    def save_state(self, state: TaskState) -> None:
+        self._state = state
+
+    def load_staging(self) -> Staging | None:
+        return self._staging
+
+    def save_staging(self, staging: Staging | None) -> None:
+        self._staging = staging
+
+    def connect(self, conn_id: str | None) -> Backend:
+        return self.place.backend
+
+    def read_secret(self, key: str) -> str | None:
+        return self.place.read_secret(key)
+
+    def check_fetch_target(self, location: str) -> None:
+        if "://" in location:
+            raise InvalidJob(f"From a terminal, fetch_to must be a directory of this machine: {location}")
+
+    def save_file(self, location: str, name: str, data: bytes) -> str:
+        path = Path(location).expanduser() / name
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data)
+        except OSError as error:
+            raise GpuJobsError(f"Could not write {path}. {error}") from error
+        return str(path)
+
+    @contextmanager
+    def snapshot(self, code: Code, commits: Mapping[str, str]) -> Iterator[Snapshot]:
+        here, git_login = working_directory(), self.place.git_login
+        with take_snapshot(code, base_dir=here, commits=commits, git_login=git_login) as taken, upload_bar():
+            yield taken

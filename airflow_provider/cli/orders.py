@@ -1,0 +1,104 @@
+"""From the flags that describe a job to an Order."""
+
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import Any
+
+import click
+
+from airflow_provider.cli.code import choose_code
+from airflow_provider.cli.options import LAUNCHERS, JobFlags
+from airflow_provider.cli.place import Place
+from airflow_provider.job import launchers
+from airflow_provider.job.sbatch_words import read_sbatch_words
+from airflow_provider.job.spec import FOR_THE_WATCHER
+from airflow_provider.lifecycle.order import Order
+from airflow_provider.profiles.layering import layered
+
+log = logging.getLogger(__name__)
+
+_SAME_AS_ARGUMENTS = (
+    "nodes",
+    "gpus_per_node",
+    "tasks_per_node",
+    "cpus_per_task",
+    "memory",
+    "time_limit",
+    "partition",
+    "account",
+    "qos",
+    "image",
+    "setup",
+    "checkpoint_dir",
+    "array",
+)
+
+
+def build_order(place: Place, job: JobFlags, *, detached: bool, **arguments: Any) -> Order:
+    """`arguments` are operator arguments that win over the flags."""
+    given = layered(job_arguments(place, job), arguments)
+    order = place.order(given, detached=False, sandbox="with_sandbox" in job)
+    order = replace(order, code=choose_code(job, order.code, is_there=bool(order.spec.code_dir)))
+    return unwatched(order) if detached else order
+
+
+def job_arguments(place: Place, job: JobFlags) -> dict[str, Any]:
+    """The operator arguments that the flags stand for, but for `code`."""
+    ours = {name: job[name] for name in _SAME_AS_ARGUMENTS if name in job}
+    if mounts := [each.strip() for text in job.get("mounts", ()) for each in text.split(",") if each.strip()]:
+        ours["mounts"] = mounts
+    if "env" in job:
+        ours["env"] = dict(map(_variable, job["env"]))
+    if "secret" in job:
+        ours["secrets"] = dict(map(_secret, job["secret"]))
+    if "launcher" in job:
+        ours["launcher"] = getattr(launchers, LAUNCHERS[job["launcher"]])()
+    if "words" in job:
+        ours["command"] = _command(job)
+    return layered(_sbatch_arguments(place, job["sbatch_words"], ours), ours)
+
+
+def unwatched(order: Order) -> Order:
+    """The order for a job that nobody follows. A profile may well ask for more, for the sake of its DAGs."""
+    defaults = {each.name: each.default for each in fields(order.spec) if each.name in FOR_THE_WATCHER}
+    if unused := [name for name in defaults if getattr(order.spec, name)]:
+        log.warning("Unused without --follow, as nothing watches the job: %s.", ", ".join(unused))
+    changes: dict[str, Any] = {name: defaults[name] for name in unused}
+    return replace(order, spec=replace(order.spec, **changes), detached=True)
+
+
+def _command(job: JobFlags) -> str | list[str]:
+    if "cmd" in job and job["words"]:
+        raise click.UsageError(
+            f"--cmd is the command, and {job['words'][0]!r} is left over. Quote all of it."
+        )
+    if "cmd" not in job and not job["words"]:
+        raise click.UsageError("Name the command to run, or give shell text with --cmd.")
+    command: str | list[str] = job.get("cmd", job["words"])
+    return command
+
+
+def _variable(word: str) -> tuple[str, str]:
+    name, equals, value = word.partition("=")
+    if not equals and name not in os.environ:
+        raise click.UsageError(f"--env {name} has no value, and is not set here. Write --env {name}=VALUE.")
+    return name, value if equals else os.environ[name]
+
+
+def _secret(word: str) -> tuple[str, str]:
+    name, equals, key = word.partition("=")
+    return name, key if equals else name
+
+
+def _sbatch_arguments(place: Place, words: Sequence[str], ours: Mapping[str, Any]) -> dict[str, Any]:
+    if not words:
+        return {}
+    if place.connection.conn_type not in ("slurm", "ssh"):
+        log.warning("Unused, as gpujobs has no such flags and there is no sbatch here: %s", " ".join(words))
+        return {}
+    arguments = dict(read_sbatch_words("The command line", words))
+    if twice := next((name for name in _SAME_AS_ARGUMENTS if name in ours and name in arguments), None):
+        raise click.UsageError(f"--{twice.replace('_', '-')} and a flag of sbatch set the same. Keep one.")
+    return arguments
