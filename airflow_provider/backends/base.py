@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 
+from airflow_provider.backends.checkup import Check
 from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.job.identity import JobRef, Owner
 from airflow_provider.job.layout import RunInfo
@@ -103,6 +104,8 @@ class StoredRun:
     is_closed: bool
     # All that a cancel leaves of a run that was never submitted.
     is_only_a_fence: bool = False
+    # As the submit noted it, if it got so far.
+    submitted_id: str | None = None
 
 
 @dataclass(frozen=True)
@@ -150,6 +153,10 @@ class Backend(ABC):
         """Prove that the connection works, and say what it leads to."""
 
     @abstractmethod
+    def checkup(self, spec: JobSpec, partitions: Collection[str], images: Collection[str]) -> list[Check]:
+        """What must hold for `spec` to run, in order. A profile may name more partitions and images."""
+
+    @abstractmethod
     def check(self, spec: JobSpec) -> None:
         """Raise InvalidJob for what this backend cannot run, before anything is sent."""
 
@@ -193,6 +200,10 @@ class Backend(ABC):
     def close_run(self, job: JobRef) -> Outputs:
         """For a job that is gone: remove its secrets, and fetch what it left."""
 
+    @abstractmethod
+    def read_spec(self, job: JobRef) -> bytes | None:
+        """The run's `spec.json`, if it has one."""
+
     def console_url(self, job_id: str) -> str | None:
         """Where the vendor shows the job. Makes no call."""
         return None
@@ -207,6 +218,10 @@ class Backend(ABC):
 
     @abstractmethod
     def inventory(self) -> Inventory: ...
+
+    def find_ended(self, name_or_id: str) -> StoredRun | None:
+        """A backend whose inventory holds the runs that have ended needs none of its own."""
+        return None
 
     @abstractmethod
     def remove(self, removal: Removal) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from airflow_provider.backends.base import Upload
-from airflow_provider.job.errors import GpuJobsError, Outage
+from airflow_provider.job.errors import GpuJobsError, Outage, PermanentError
 from airflow_provider.job.status import Cancellation
 from airflow_provider.lifecycle.order import Host, Order
 from airflow_provider.lifecycle.state import Staging
@@ -53,9 +53,12 @@ class Stager:
             commits, rounds = staging.commits, staging.rounds + 1
         if order.code is None:
             return Pin()
-        return self._ship(
-            order.code.source if isinstance(order.code, StagedCode) else order.code, commits, rounds
-        )
+        source = order.code.source if isinstance(order.code, StagedCode) else order.code
+        if source is None:
+            raise PermanentError(
+                "The run's code is no longer in the store, so it cannot run again. Start it from its source."
+            )
+        return self._ship(source, commits, rounds)
 
     def _own_staging(self) -> Staging | None:
         staging, order = self._host.load_staging(), self._order

@@ -16,14 +16,14 @@ _KINDS: Mapping[str, type[GitCode] | type[LocalCode]] = {"git": GitCode, "local"
 
 @dataclass(frozen=True)
 class StagedCode:
-    """`source` lets a job send it again: to another connection, or after a purge."""
+    """`source` lets a job send it again: to another connection, or after a purge. A rerun has none."""
 
     digest: str
     commits: Mapping[str, str]
-    source: Code
+    source: Code | None = None
 
     def as_output(self, base_dir: Path) -> dict[str, Any]:
-        sources = self.source if isinstance(self.source, Mapping) else {"": self.source}
+        sources = {"": self.source} if isinstance(self.source, Source) else self.source or {}
         return {
             "code_digest": self.digest,
             "commit": main_commit(self.commits),

@@ -21,6 +21,7 @@ from airflow_provider.backends.base import (
     Submission,
     Upload,
 )
+from airflow_provider.backends.checkup import Check, Finding, passed
 from airflow_provider.backends.cloud import launches, names, request
 from airflow_provider.backends.cloud.launches import Launch
 from airflow_provider.backends.cloud.library import library_of
@@ -49,6 +50,13 @@ class CloudBackend(Backend):
 
     def describe(self) -> str:
         return f"{self._platform.describe(self._roots.root_dir)} {self._mover.describe()}"
+
+    def checkup(self, spec: JobSpec, partitions: Collection[str], images: Collection[str]) -> list[Check]:
+        fix = "Correct that field of the connection, or ask the platform's administrators for access."
+        return [Check("platform", self._check_platform, fix)]
+
+    def _check_platform(self) -> Finding:
+        return passed(self.describe())
 
     def check(self, spec: JobSpec) -> None:
         spec.check_launchers("cloud")
@@ -164,6 +172,11 @@ class CloudBackend(Backend):
             outputs, trouble=f"the platform did not give the job's log. {entry.error or ''}".strip()
         )
 
+    def read_spec(self, job: JobRef) -> bytes | None:
+        if (workload := self._observer.workload(job)) is None:
+            raise GpuJobsError(f"The platform no longer knows {job.name}, and its settings went with it.")
+        return request.stored_spec(self._platform.variables(workload))
+
     def console_url(self, job_id: str) -> str:
         return self._platform.console_url(job_id)
 
@@ -189,6 +202,16 @@ class CloudBackend(Backend):
             for upload, owner in self._mover.live_uploads().items()
         ]
         return Inventory([*runs, *uploads], [])
+
+    def find_ended(self, name_or_id: str) -> StoredRun | None:
+        if name_or_id.startswith(names.JOB):
+            listed = self._platform.list(name_or_id)
+            found = next((each for each in listed if name_or_id in (each.name, each.id)), None)
+        else:
+            found = None
+        found = found or self._platform.get(name_or_id)
+        info = found and found.name.startswith(names.JOB) and self._info(found)
+        return StoredRun(self._job_of(found), info, timedelta(0), False) if found and info else None
 
     def remove(self, removal: Removal) -> int:
         raise InvalidJob(

@@ -1,6 +1,8 @@
 """Bytes as a workload's variables. Neither cloud has an upload call, and both rewrite quotes in a command."""
 
 import base64
+from collections.abc import Mapping
+from itertools import count, takewhile
 
 # Run:ai takes 10,000 characters in a value.
 VALUE_CHARACTERS = 9_000
@@ -22,6 +24,10 @@ READ_DATA = f"""read_data() {{
 
 def encode(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+def data_of(variables: Mapping[str, str]) -> bytes:
+    return base64.b64decode("".join(takewhile(bool, (variables.get(f"{DATA}{i}", "") for i in count()))))
 
 
 def variables(script: str, data: bytes = b"") -> dict[str, str]:

@@ -1,8 +1,10 @@
 """From a submission to the request for its workload."""
 
+import io
 import json
 import math
 import secrets
+import tarfile
 from collections.abc import Mapping
 from dataclasses import replace
 from datetime import timedelta
@@ -28,6 +30,7 @@ from airflow_provider.job.result import MAX_RESULT_BYTES
 from airflow_provider.job.sites import Site, sites_of
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.stored import to_json
+from airflow_provider.job.stored_spec import SPEC_FILE
 from airflow_provider.job.values import MEGABYTE
 
 DEFAULT_START_TIMEOUT = timedelta(minutes=30)
@@ -77,7 +80,20 @@ def job_files(submission: Submission, platform: Platform, site: Site | None = No
     )
     if site and site.index:
         return {"job.sh": script}
-    return run_files(submission, script, _member_scripts(submission))
+    files = run_files(submission, script, _member_scripts(submission))
+    # It repeats the configs, and only a rerun needs it.
+    if len(archive(files)) > MAX_FILES_BYTES:
+        del files[SPEC_FILE]
+    return files
+
+
+def stored_spec(variables: Mapping[str, str]) -> bytes | None:
+    """The `spec.json` among the files in a workload's variables."""
+    if not (data := payload.data_of(variables)):
+        return None
+    with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+        file = tar.extractfile(SPEC_FILE) if SPEC_FILE in tar.getnames() else None
+        return file.read() if file else None
 
 
 def _member_scripts(submission: Submission) -> dict[str, str]:

@@ -9,6 +9,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from airflow_provider.backends.base import Element, Submission
+from airflow_provider.backends.checkup import Check, Finding, passed
 from airflow_provider.backends.containers.setup import Containers, ContainerSettings
 from airflow_provider.backends.rundir import reading
 from airflow_provider.backends.rundir.arrays import Marks, array_status
@@ -47,8 +48,15 @@ class LocalBackend(RunDirBackend):
         super().__init__(shell, roots, Containers("local", shell, containers))
 
     def describe(self) -> str:
-        self._shell.check("type flock setsid >/dev/null", doing="find the programs of util-linux")
+        self._check_machine()
         return f"Jobs run as {self._shell.label}, under {self._check_root()}."
+
+    def _own_checks(self, spec: JobSpec, partitions: Collection[str]) -> list[Check]:
+        return [Check("machine", self._check_machine, "Local jobs need Linux, with bash and util-linux.")]
+
+    def _check_machine(self) -> Finding:
+        self._shell.check("type flock setsid >/dev/null", doing="find the programs of util-linux")
+        return passed(f"Jobs run as {self._shell.label}.")
 
     def check(self, spec: JobSpec) -> None:
         super().check(spec)

@@ -3,7 +3,7 @@
 import posixpath
 import shlex
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from enum import IntEnum
 
@@ -20,6 +20,8 @@ from airflow_provider.backends.base import (
     Submission,
     Upload,
 )
+from airflow_provider.backends.checkup import Check, Finding, passed
+from airflow_provider.backends.containers.checkup import container_check
 from airflow_provider.backends.containers.setup import Containers
 from airflow_provider.backends.rundir import arrays, fetching, inventory, reading
 from airflow_provider.backends.runner.files import archive, run_files, secret_files, show_scripts
@@ -33,10 +35,12 @@ from airflow_provider.job.layout import Roots, RunLayout
 from airflow_provider.job.record import cancellation_line
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import Cancellation
+from airflow_provider.job.stored_spec import SPEC_FILE
 from airflow_provider.packaging.snapshot import Snapshot
 
 # Making the code directory prints nothing, and takes a while on a slow file system.
 _SUBMIT_TIMEOUT = 900
+_LARGEST_SPEC = "256M"
 
 
 class SubmitExit(IntEnum):
@@ -72,6 +76,21 @@ class RunDirBackend(Backend):
     @abstractmethod
     def _stop(self, job: JobRef) -> None:
         """Stop a job whose run is already marked as cancelled."""
+
+    @abstractmethod
+    def _own_checks(self, spec: JobSpec, partitions: Collection[str]) -> list[Check]:
+        """The first, on which all others depend, proves that the shell works."""
+
+    def checkup(self, spec: JobSpec, partitions: Collection[str], images: Collection[str]) -> list[Check]:
+        own = self._own_checks(spec, partitions)
+        root = Check(
+            "root",
+            self._check_roots,
+            "Set root_dir, and checkpoint_root if you use it, to a directory that this user may write to.",
+            needs=(own[0].name,),
+        )
+        needs = tuple(check.name for check in own[:2])
+        return [*own, root, container_check(self._containers, spec, images, needs)]
 
     def check(self, spec: JobSpec) -> None:
         spec.check_launchers(self._containers.place)
@@ -132,6 +151,11 @@ class RunDirBackend(Backend):
         script = f"run={shlex.quote(job.run_dir)}{reading.CLOSE_RUN}"
         return reading.parse_outputs(self._shell.check(script, doing="read the job's result"))
 
+    def read_spec(self, job: JobRef) -> bytes | None:
+        file = shlex.quote(f"{job.run_dir}/{SPEC_FILE}")
+        script = f"[[ ! -f {file} ]] || head -c {_LARGEST_SPEC} {file}"
+        return self._shell.check(script, doing="read the job's settings") or None
+
     def read_files(self, queries: Sequence[FileQuery]) -> Sequence[FetchedFile]:
         return fetching.read_files(self._shell, queries)
 
@@ -148,10 +172,19 @@ class RunDirBackend(Backend):
         return inventory.remove(self._shell, self._absolute(self._roots.root_dir), removal)
 
     def _check_root(self) -> str:
-        root = shell_path(self._roots.root_dir)
-        script = f'mkdir -p {root} && probe=$(mktemp -p {root}) && rm "$probe"'
-        self._shell.check(script, doing=f"write to root_dir ({self._roots.root_dir})")
-        return self._absolute(self._roots.root_dir)
+        return self._check_writable("root_dir", self._roots.root_dir)
+
+    def _check_roots(self) -> Finding:
+        roots = [self._check_root()]
+        if self._roots.checkpoint_root:
+            roots.append(self._check_writable("checkpoint_root", self._roots.checkpoint_root))
+        return passed(f"Wrote to {' and '.join(roots)}.")
+
+    def _check_writable(self, field: str, directory: str) -> str:
+        path = shell_path(directory)
+        script = f'mkdir -p {path} && probe=$(mktemp -p {path}) && rm "$probe"'
+        self._shell.check(script, doing=f"write to {field} ({directory})")
+        return self._absolute(directory)
 
     def _absolute(self, path: str, start: str | None = None) -> str:
         if path == "~" or path.startswith("~/"):

@@ -16,6 +16,7 @@ from airflow_provider.job.layout import RunInfo
 from airflow_provider.job.sites import sites_of
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.stored import from_json, to_json
+from airflow_provider.job.stored_spec import SPEC_FILE, write_spec
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ def run_files(submission: Submission, job_script: str, member_scripts: Mapping[s
     spec = submission.spec
     files = {
         "run.json": json.dumps(to_json(submission.info)) + "\n",
+        SPEC_FILE: write_spec(spec),
         "job.sh": job_script,
         # Made now, so that no machine remembers them as missing.
         "job.log": "",

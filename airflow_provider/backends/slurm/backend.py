@@ -3,9 +3,10 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from airflow_provider.backends.base import Element, Submission
+from airflow_provider.backends.checkup import Check
 from airflow_provider.backends.containers.setup import Containers, ContainerSettings
 from airflow_provider.backends.rundir import reading
 from airflow_provider.backends.rundir.arrays import Marks
@@ -13,6 +14,7 @@ from airflow_provider.backends.rundir.backend import RunDirBackend
 from airflow_provider.backends.runner.render import KILL_WAIT_SECONDS, job_script, member_script
 from airflow_provider.backends.shell.base import Shell
 from airflow_provider.backends.slurm import arrays, request, verdict
+from airflow_provider.backends.slurm.checkup import SlurmCheckup
 from airflow_provider.backends.slurm.commands import NOT_INSTALLED, Commands
 from airflow_provider.backends.slurm.refusals import submit_error
 from airflow_provider.backends.slurm.rows import Row, parse_accounting, parse_queue
@@ -24,6 +26,7 @@ from airflow_provider.job.identity import TOKEN_LENGTH, JobRef
 from airflow_provider.job.layout import Roots
 from airflow_provider.job.record import Record
 from airflow_provider.job.sites import sites_of
+from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import JobStatus
 
 
@@ -72,6 +75,9 @@ class SlurmBackend(RunDirBackend):
         version = self._call(self._commands.version()).decode(errors="replace").strip()
         return f"Reached {version} as {self._shell.label}. Runs go under {self._check_root()}."
 
+    def _own_checks(self, spec: JobSpec, partitions: Collection[str]) -> list[Check]:
+        return SlurmCheckup(self._shell, self._settings).checks(spec, partitions)
+
     def check_job(self, job: JobRef) -> None:
         if not re.fullmatch(r"[0-9]{1,10}([_+][0-9]{1,10})?", str(job.job_id)):
             raise InvalidJob(f"job must be a Slurm job id, such as 123 or 123_4, not {job.job_id!r}.")
@@ -102,7 +108,7 @@ class SlurmBackend(RunDirBackend):
 
     def submit(self, submission: Submission) -> str:
         try:
-            return super().submit(submission)
+            return super().submit(replace(submission, spec=request.settled(submission.spec, self._settings)))
         except Throttled as error:
             if submission.info.array and "MaxSubmit" in str(error) and not self._has_live_jobs():
                 raise Refused(

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import PurePosixPath
 
@@ -33,6 +34,17 @@ _OTHER_VARIABLES = {
     **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), _MEMORY),
     **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"), (*_GPUS, "SBATCH_GRES")),
 }
+
+
+def settled(spec: JobSpec, settings: SlurmSettings) -> JobSpec:
+    """The job with the connection's defaults in it, so that a rerun through another connection keeps them."""
+    if spec.members:
+        members = (
+            each if each.host else replace(each, spec=settled(each.spec, settings)) for each in spec.members
+        )
+        return replace(spec, members=tuple(members))
+    open_names = (name for name in ("account", "partition", "qos") if name not in spec.sbatch)
+    return replace(spec, **{name: getattr(spec, name) or getattr(settings, name) for name in open_names})
 
 
 def sbatch_flags(spec: JobSpec, settings: SlurmSettings, run_dir: str) -> Flags:

@@ -1,0 +1,140 @@
+"""What `gpujobs doctor` asks of Slurm itself."""
+
+import difflib
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+from airflow_provider.backends.checkup import Check, Finding, Verdict, passed
+from airflow_provider.backends.shell.base import Shell
+from airflow_provider.backends.slurm.commands import NOT_INSTALLED, Commands
+from airflow_provider.backends.slurm.settings import SlurmSettings
+from airflow_provider.job.spec import JobSpec
+
+_ADMINISTRATORS = "ask the cluster's administrators"
+# How sinfo's long names of node states start, for nodes that take no job. "*" marks one that is silent.
+_OUT_OF_SERVICE = ("down", "drain", "fail", "future", "inval", "maint", "unknown", "n/a")
+
+
+@dataclass
+class Partition:
+    availability: str
+    is_default: bool
+    node_states: list[str] = field(default_factory=list)
+
+    @property
+    def trouble(self) -> str | None:
+        if self.availability != "up":
+            return f"is {self.availability}"
+        if all(state.startswith(_OUT_OF_SERVICE) or state.endswith("*") for state in self.node_states):
+            return "has no node in service"
+        return None
+
+
+@dataclass(frozen=True)
+class SlurmCheckup:
+    shell: Shell
+    settings: SlurmSettings
+
+    def checks(self, spec: JobSpec, partitions: Collection[str]) -> list[Check]:
+        return [
+            Check(
+                "login",
+                self._login,
+                "Try ssh with the same host, port, user and key, and correct the one that is wrong.",
+            ),
+            Check("scheduler", self._scheduler, needs=("login",)),
+            Check("accounting", self._accounting, needs=("scheduler",)),
+            Check(
+                "partitions",
+                partial(self._partitions, spec, partitions),
+                f"Run sinfo on the cluster. If it fails there too, {_ADMINISTRATORS}.",
+                needs=("scheduler",),
+            ),
+        ]
+
+    def _login(self) -> Finding:
+        self.shell.check("type timeout tar sha256sum base64 >/dev/null", doing="find tar and GNU coreutils")
+        return passed(f"Reached {self.shell.label}.")
+
+    def _scheduler(self) -> Finding:
+        reply = self.shell.run(Commands(self.settings).version())
+        if reply.exit_code == NOT_INSTALLED:
+            return Finding(
+                Verdict.FAILED,
+                reply.stderr.strip(),
+                "Use a login node, and give login_setup the lines that you type before sbatch.",
+            )
+        if reply.exit_code:
+            return Finding(
+                Verdict.FAILED,
+                f"Slurm does not answer: {reply.stderr.strip() or 'timed out'}",
+                "Check the connection's login_setup and clusters. If `scontrol ping` fails on the cluster, "
+                f"{_ADMINISTRATORS}.",
+            )
+        return passed(f"{reply.stdout.decode(errors='replace').strip()} answers.")
+
+    def _accounting(self) -> Finding:
+        reply = self.shell.run(self._script("sacct", "--allocations --noheader --starttime=now-1minutes"))
+        if reply.exit_code == 0:
+            return passed("sacct answers.")
+        return Finding(
+            Verdict.WARNING,
+            f"sacct does not answer: {reply.stderr.strip() or 'timed out'}",
+            "Jobs run without it. One that is killed with its node, and that the queue has forgotten, ends "
+            f"as lost. To have the cause, {_ADMINISTRATORS} for slurmdbd.",
+        )
+
+    def _partitions(self, spec: JobSpec, named: Collection[str]) -> Finding:
+        sinfo = self._script("sinfo", "--all --noheader --format='%P|%a|%T'")
+        answer = self.shell.check(f'{sinfo} && echo "$SBATCH_PARTITION"', doing="list the partitions")
+        *rows, of_the_site = answer.decode(errors="replace").splitlines()
+        known = parse_partitions(rows)
+        default = ",".join(name for name, each in known.items() if each.is_default)
+        chosen = spec.sbatch.get("partition") or spec.partition or self.settings.partition
+        return judge_partitions(
+            known, list(filter(None, str(chosen or of_the_site or default).split(","))), named
+        )
+
+    def _script(self, program: str, options: str) -> str:
+        clusters = f" --clusters={shlex.quote(self.settings.clusters)}" if self.settings.clusters else ""
+        log_in = Commands(self.settings).log_in()
+        return f'{log_in}\nunset "${{!SINFO_@}}"\ntimeout 30 {program}{clusters} {options}'
+
+
+def parse_partitions(rows: Sequence[str]) -> dict[str, Partition]:
+    """sinfo prints a row for each state that some of a partition's nodes are in."""
+    known: dict[str, Partition] = {}
+    for name, availability, state in (row.split("|") for row in rows if row.count("|") == 2):
+        partition = known.setdefault(name.removesuffix("*"), Partition(availability, name.endswith("*")))
+        partition.node_states.append(state)
+    return known
+
+
+def judge_partitions(
+    known: Mapping[str, Partition], chosen: Sequence[str], named: Collection[str]
+) -> Finding:
+    """Jobs go to `chosen`. A fault of one that is only `named` harms no job until that asks for it."""
+    names = list(dict.fromkeys((*chosen, *named)))
+    troubles = {name: trouble for name in names if (trouble := _trouble(name, known))}
+    message = " ".join(f"Partition {name!r} {trouble}" for name, trouble in troubles.items())
+    usable = ", ".join(name for name, each in known.items() if not each.trouble) or "none"
+    fix = f"Name another partition in the profile or the connection. In service: {usable}."
+    # sbatch refuses a list that holds an unknown name, and a job waits for the first of a list that is up.
+    if chosen and (set(chosen) - known.keys() or set(chosen) <= troubles.keys()):
+        return Finding(Verdict.FAILED, message, fix)
+    if not chosen:
+        return Finding(
+            Verdict.WARNING, f"No partition is set, and the cluster has no default. {message}", fix
+        )
+    if troubles:
+        return Finding(Verdict.WARNING, message, fix)
+    return passed(f"In service: {', '.join(names)}.")
+
+
+def _trouble(name: str, known: Mapping[str, Partition]) -> str | None:
+    if name in known:
+        return known[name].trouble and f"{known[name].trouble}."
+    near = difflib.get_close_matches(name.lower(), known, n=1)
+    return f"does not exist. Did you mean {near[0]!r}?" if near else "does not exist."
