@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from airflow_provider.operators.slurm import SlurmJobOperator
     from airflow_provider.operators.stage import StageCodeOperator
     from airflow_provider.packaging.sources import GitCode, LocalCode
+    from airflow_provider.profiles.profile import Profile
     from airflow_provider.sensors.job import JobSensor
     from airflow_provider.triggers.dgx_cloud import DGXCloudJobTrigger
     from airflow_provider.triggers.lepton import LeptonJobTrigger
@@ -67,6 +68,7 @@ _MODULES = {
     "Mpi": "job.launchers",
     "Nsight": "job.launchers",
     "Port": "job.readiness",
+    "Profile": "profiles.profile",
     "RayCluster": "job.launchers",
     "ReapJobsOperator": "operators.maintenance",
     "SlurmHook": "hooks.slurm",
@@ -107,6 +109,7 @@ __all__ = [
     "Mpi",
     "Nsight",
     "Port",
+    "Profile",
     "RayCluster",
     "ReapJobsOperator",
     "SlurmHook",

@@ -9,11 +9,11 @@ from airflow.sdk import TaskGroup
 
 from airflow_provider.groups.job_task import GroupJobOperator
 from airflow_provider.groups.member_task import MemberOperator
-from airflow_provider.groups.ready_made import SANDBOX_COMMAND
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.group import check_member_arguments, naming
 from airflow_provider.job.group_plan import JOB_TASK, check_names, read_role
 from airflow_provider.job.readiness import Port
+from airflow_provider.job.ready_made import SANDBOX_COMMAND, sandbox_arguments
 
 _TASK_GROUP_ARGUMENTS = inspect.signature(TaskGroup.__init__).parameters.keys()
 
@@ -85,9 +85,9 @@ class JobGroup(TaskGroup):
         """Add the NeMo-Skills sandbox: a service with half the CPUs and memory of the nodes of `colocate`."""
         if self.job.wiring.sandbox:
             raise InvalidJob("A group can have one sandbox(). Add another as member(..., service=True).")
-        half = {} if arguments.keys() & {"cpus_per_task", "memory"} else {"share": 0.5}
-        given = {"ready": Port(), "launcher": None, **half, **arguments}
-        task = self.member(name, command=command, service=True, colocate=colocate, **given)
+        task = self.member(
+            name, command=command, service=True, colocate=colocate, **sandbox_arguments(arguments)
+        )
         self.job.wiring.sandbox = name
         return task
 

@@ -6,22 +6,18 @@ DAG files import this module. What only a running task needs is imported when it
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import Context
 
-from airflow_provider.groups.ready_made import Wiring
-from airflow_provider.job.arguments import READERS
 from airflow_provider.job.errors import InvalidJob
-from airflow_provider.job.group import build_group, naming
+from airflow_provider.job.group import build_group, naming, shared_of
 from airflow_provider.job.group_plan import Role
-from airflow_provider.job.spec import JobSpec
-from airflow_provider.job.values import is_blank, parse_poll_interval
+from airflow_provider.job.ready_made import Wiring
+from airflow_provider.job.values import is_blank
 from airflow_provider.operators.job import JobOperator
 from airflow_provider.operators.templating import known_now, with_stand_ins
-from airflow_provider.packaging.combined import combine
 from airflow_provider.packaging.staged import read_code
 
 if TYPE_CHECKING:
@@ -54,17 +50,18 @@ class GroupJobOperator(JobOperator):
 
     def check_group(self) -> None:
         """Refuse whatever no template can still mend."""
-        shared = _without_templates(self._shared())
+        shared = _without_templates(shared_of(self._arguments()))
         members = {name: _without_templates(own) for name, own in self.members.items()}
         for name, own in members.items():
             if not is_blank(own.get("code")):
                 with naming(name):
                     read_code(own["code"])
-        # A host's memory that is still a template must not count as missing for its guests.
-        if not known_now({"": [self.memory, *(own.get("memory") for own in self.members.values())]}):
+        # A host's memory that a template or the profile gives must not count as missing for its guests.
+        memories = [self.memory, *(own.get("memory") for own in self.members.values())]
+        if self.profile is not None or not known_now({"": memories}):
             for own in (shared, *members.values()):
                 own.pop("memory", None)
-        self._spec(shared, members)
+        build_group(shared, self.wiring.roles(self.roles), self.wiring.arguments(shared, members))
 
     def prepare_template(self) -> None:
         """Airflow calls this once it has read the whole DAG file."""
@@ -92,27 +89,9 @@ class GroupJobOperator(JobOperator):
         return Announcer(super()._stepper(host), host, self._task_instance, self.member_task_ids)
 
     def _order(self) -> Order:
-        from airflow_provider.lifecycle.order import Order
+        from airflow_provider.profiles.orders import group_order
 
-        spec = self._spec(self._shared(), self.members)
-        codes = {
-            member.name: None if member.spec.code_dir else self.members[member.name].get("code", self.code)
-            for member in spec.members
-        }
-        code, directories = combine(
-            {name: None if is_blank(c) else read_code(c) for name, c in codes.items()}
-        )
-        members = tuple(replace(member, code_dir=directories[member.name]) for member in spec.members)
-        poll_interval = parse_poll_interval("poll_interval", self.poll_interval)
-        return Order(self._conn_id, replace(spec, members=members), code, poll_interval=poll_interval)
-
-    def _shared(self) -> dict[str, object]:
-        return {
-            name: value for name, value in self._arguments().items() if name in READERS.keys() - {"command"}
-        }
-
-    def _spec(self, shared: Mapping[str, object], members: Mapping[str, Mapping[str, Any]]) -> JobSpec:
-        return build_group(shared, self.wiring.roles(self.roles), self.wiring.arguments(shared, members))
+        return group_order(self._defaults, self._arguments(), self.roles, self.members, self.wiring)
 
 
 def _without_templates(arguments: Mapping[str, Any]) -> dict[str, Any]:

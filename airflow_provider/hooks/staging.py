@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from airflow.sdk import ObjectStoragePath
 
-from airflow_provider.hooks.base import find_connection
+from airflow_provider.hooks.connections import find_connection
 from airflow_provider.job.errors import GpuJobsError, InvalidJob
 from airflow_provider.job.values import MEGABYTE
 

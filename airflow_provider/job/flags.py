@@ -74,8 +74,12 @@ def parse_flags(field: str, value: object) -> Flags:
     return flags
 
 
+def spelled(key: object) -> str:
+    return str(key).strip().lstrip("-").replace("_", "-").lower()
+
+
 def _flag_name(field: str, key: object) -> str:
-    name = str(key).strip().lstrip("-").replace("_", "-").lower()
+    name = spelled(key)
     if not re.fullmatch(r"[a-z][a-z0-9-]+", name):
         raise InvalidJob(f"{field} has the key {key!r}. Use the flag's long name, such as 'cpus-per-task'.")
     if reason := _RESERVED[field].get(name):

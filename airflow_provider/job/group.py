@@ -85,6 +85,11 @@ def build_group(shared: Arguments, roles: Sequence[Role], members: Mapping[str, 
     return replace(group, stop_signal=group.stop_signal or next(filter(None, signals), None))
 
 
+def shared_of(arguments: Arguments) -> dict[str, object]:
+    """Of the arguments of a group's task, those that describe its job."""
+    return {name: value for name, value in arguments.items() if name in READERS and name != "command"}
+
+
 def check_member_arguments(role: Role, own: Arguments) -> None:
     for name in own:
         if name in GROUP_ONLY:
@@ -200,7 +205,7 @@ def _check_sharing(group: JobSpec) -> None:
         has_gres = "gpu" in str(host.spec.sbatch.get("gres")) and any(
             g.spec.gpus_per_node for g in site.guests
         )
-        for flag in host.spec.sbatch:
+        for flag in (flag for flag, value in host.spec.sbatch.items() if value):
             if _COUNTING_FLAG.fullmatch(flag) or (flag == "gres" and has_gres):
                 raise InvalidJob(
                     f"Member {host.name!r} shares its nodes, and sbatch[{flag!r}] cannot be shared out. "

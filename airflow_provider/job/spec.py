@@ -22,7 +22,7 @@ DEFAULT_STOP_GRACE = timedelta(minutes=2)
 
 # These steer the watching, so a change to one is no reason to replace a running job.
 FOR_THE_WATCHER = ("max_resumes", "stall_timeout", "pending_timeout", "fetch", "fetch_to")
-_ARGUMENT_FOR_FLAG = {
+ARGUMENT_FOR_FLAG = {
     "nodes": "nodes",
     "gpus-per-node": "gpus_per_node",
     "ntasks-per-node": "tasks_per_node",
@@ -111,7 +111,7 @@ class JobSpec:
             raise InvalidJob("max_running and the % of array set the same thing. Keep one.")
         if both := sorted(self.env.keys() & self.secrets.keys()):
             raise InvalidJob(f"{both[0]} is in both env and secrets. Keep one.")
-        for flag, argument in _ARGUMENT_FOR_FLAG.items():
+        for flag, argument in ARGUMENT_FOR_FLAG.items():
             if self.sbatch.get(flag) and getattr(self, argument) not in (None, ()):
                 raise InvalidJob(f"sbatch[{flag!r}] and {argument} set the same thing. Keep {argument}.")
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import XComArg
 
-from airflow_provider.job.arguments import READERS, build_spec, read_arguments
+from airflow_provider.job.arguments import READERS, read_arguments
 from airflow_provider.job.launchers import Launcher
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.values import is_blank, parse_bool, parse_poll_interval, parse_switch
@@ -19,6 +19,7 @@ from airflow_provider.operators.stepping import SteppingOperator
 from airflow_provider.operators.templating import known_now, with_stand_ins
 from airflow_provider.packaging.sources import Code
 from airflow_provider.packaging.staged import read_code
+from airflow_provider.profiles.profile import Reference
 
 if TYPE_CHECKING:
     from airflow_provider.lifecycle.order import Order
@@ -42,6 +43,7 @@ class BaseJobOperator(SteppingOperator):
 
     template_fields: Sequence[str] = (
         "conn_id",
+        "profile",
         "command",
         "code",
         "launcher",
@@ -88,6 +90,7 @@ class BaseJobOperator(SteppingOperator):
         *,
         command: str | Sequence[Any],
         conn_id: str | None = None,
+        profile: Reference | None = None,
         code: Code | XComArg | None = None,
         launcher: Launcher | None = None,
         nodes: Count | None = None,
@@ -123,13 +126,15 @@ class BaseJobOperator(SteppingOperator):
         fetch: str | Sequence[str] | None = None,
         fetch_to: str | None = None,
         deferrable: bool | str = True,
-        poll_interval: Duration = 10,
+        poll_interval: Duration | None = None,
         wait_for_completion: bool | str = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.command = command
-        self.conn_id = conn_id
+        self._names_connection = conn_id is not None
+        self.conn_id = self.default_conn_id if conn_id is None else conn_id
+        self.profile = profile
         self.code = code
         self.launcher = launcher
         self.nodes = nodes
@@ -175,15 +180,10 @@ class BaseJobOperator(SteppingOperator):
         return Lifecycle(self._order(), host)
 
     def _order(self) -> Order:
-        from airflow_provider.lifecycle.order import Order
+        from airflow_provider.profiles.orders import job_order
 
-        return Order(
-            conn_id=self._conn_id,
-            spec=build_spec({name: value for name, value in self._arguments().items() if name in READERS}),
-            code=None if is_blank(self.code) else read_code(self.code),
-            detached=not parse_switch("wait_for_completion", self.wait_for_completion),
-            poll_interval=parse_poll_interval("poll_interval", self.poll_interval),
-        )
+        detached = not parse_switch("wait_for_completion", self.wait_for_completion)
+        return job_order(self._defaults, self._arguments(), detached=detached)
 
     def _arguments(self) -> dict[str, object]:
         return {name: getattr(self, name, None) for name in self.template_fields}
@@ -207,7 +207,7 @@ class BaseJobOperator(SteppingOperator):
                 check(name, known[name])
         fields = read_arguments({name: value for name, value in known.items() if name in READERS})
         spec = JobSpec(**{"command": "true", **fields})
-        if known.keys() == arguments.keys():
+        if known.keys() == arguments.keys() and self.profile is None:
             spec.check_whole()
         if not parse_switch("wait_for_completion", known.get("wait_for_completion")):
             spec.check_detached()

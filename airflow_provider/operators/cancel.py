@@ -8,6 +8,7 @@ from airflow.sdk import BaseOperator, Context
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.identity import parse_job
 from airflow_provider.job.status import Cancellation, State
+from airflow_provider.profiles.profile import Reference
 
 
 class CancelJobOperator(BaseOperator):
@@ -16,20 +17,25 @@ class CancelJobOperator(BaseOperator):
     :param job: The output of the task that submitted the job, or the id of a Slurm job or a workload.
     """
 
-    template_fields: Sequence[str] = ("job", "conn_id")
+    template_fields: Sequence[str] = ("job", "conn_id", "profile")
     ui_color = "#d8ecb8"
 
-    def __init__(self, *, job: Any, conn_id: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *, job: Any, conn_id: str | None = None, profile: Reference | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         self.job = job
         self.conn_id = conn_id
+        self.profile = profile
 
     def execute(self, context: Context) -> None:
         from airflow_provider.hooks.registry import connect
         from airflow_provider.operators.failures import as_airflow_failures
+        from airflow_provider.operators.profiles import defaults_of
 
         with as_airflow_failures():
-            job, backend = parse_job("job", self.job), connect(self.conn_id)
+            job = parse_job("job", self.job)
+            backend = connect(defaults_of(self, self.profile, self.conn_id).address.text)
             backend.check_job(job)
             status = backend.poll([job])[job]
             if job.run_dir and status and status.state is State.LOST and not status.attempt:

@@ -36,6 +36,4 @@ class DGXCloudJobOperator(DGXCloudArguments):
 
     required_conn_type = "dgx_cloud"
     trigger_path = "airflow_provider.triggers.dgx_cloud.DGXCloudJobTrigger"
-
-    def __init__(self, *, conn_id: str = "dgx_cloud_default", **kwargs: Any) -> None:
-        super().__init__(conn_id=conn_id, **kwargs)
+    default_conn_id = "dgx_cloud_default"

@@ -13,8 +13,9 @@ from airflow.sdk.execution_time.context import NEVER_EXPIRE
 from airflow.sdk.observability import stats
 from pydantic import ValidationError
 
+from airflow_provider.backends.address import Address
 from airflow_provider.backends.base import Backend
-from airflow_provider.hooks.base import find_connection, optional_line
+from airflow_provider.hooks.connections import resolve
 from airflow_provider.hooks.dashboard import dashboard_url
 from airflow_provider.hooks.live_board import LiveBoard
 from airflow_provider.job.errors import GpuJobsError
@@ -95,8 +96,7 @@ class AirflowDiary:
     def _dashboard(self, state: TaskState) -> str | None:
         ids = {"job_id": str(state.job.job_id), "name": state.job.name}
         try:
-            extras = find_connection(state.conn_id).extra_dejson if state.conn_id else {}
-            template = extras.get("dashboard_url") and optional_line(extras, "dashboard_url")
+            template = resolve(state.conn_id).line("dashboard_url")
             return dashboard_url(template, ids | self._tags) if template else None
         except GpuJobsError as error:
             log.warning("The task has no link to a dashboard. %s", error)
@@ -108,7 +108,7 @@ class AirflowDiary:
 
     def _count(self, job: PastJob) -> None:
         status = job.status
-        tags = {**self._tags, "conn_id": job.conn_id or "", "state": status.state.value}
+        tags = {**self._tags, "conn_id": Address.read(job.conn_id).label, "state": status.state.value}
         started = status.spans[0].start if status.spans else job.seen_at
         last_end = (status.spans[-1].end if status.spans else None) or job.seen_at
         ran = sum(

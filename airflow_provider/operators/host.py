@@ -12,13 +12,14 @@ from airflow.sdk.execution_time.context import NEVER_EXPIRE
 from airflow.sdk.log import mask_secret
 
 from airflow_provider.backends.base import Backend
-from airflow_provider.hooks.base import find_connection
+from airflow_provider.hooks.connections import find_connection
 from airflow_provider.hooks.fetch_target import fetch_target, save_file
 from airflow_provider.hooks.registry import connect
 from airflow_provider.hooks.task_states import ONGOING_STATES, task_state
 from airflow_provider.job.identity import Owner
 from airflow_provider.job.status import Cancellation
 from airflow_provider.job.stored import from_json, to_json
+from airflow_provider.lifecycle.outcome import ReadSecret
 from airflow_provider.lifecycle.state import Staging, TaskState
 from airflow_provider.operators.deployment import deployment_id
 from airflow_provider.operators.diary import AirflowDiary
@@ -37,12 +38,15 @@ class Withdrawn(Exception):
 
 
 class AirflowHost:
-    def __init__(self, context: Context, required_types: Mapping[str | None, str | None]) -> None:
+    def __init__(
+        self, context: Context, required_types: Mapping[str | None, str | None], held_secret: ReadSecret
+    ) -> None:
         """`required_types` gives, for a connection, the type that the operator insists on."""
         self._ti = ti = context["ti"]
         self._store = context["task_state_store"]
         self.base_dir = Path(context["dag"].fileloc).parent
         self._required_types = required_types
+        self._held_secret = held_secret
         self._backends: dict[str | None, Backend] = {}
         self.diary = AirflowDiary(context, self.connect)
         self.try_number = ti.try_number
@@ -108,7 +112,7 @@ class AirflowHost:
         return self._backends[conn_id]
 
     def read_secret(self, key: str) -> str | None:
-        return read_secret(key)
+        return read_secret(self._held_secret, key)
 
     def check_fetch_target(self, location: str) -> None:
         fetch_target(location)
@@ -126,8 +130,9 @@ def started_at(context: Context) -> float:
     return start.timestamp() if start else time.time()
 
 
-def read_secret(key: str) -> str | None:
-    value = Variable.get(key, default=None)
+def read_secret(held_secret: ReadSecret, key: str) -> str | None:
+    """One that the profile holds, else a Variable."""
+    value = held_secret(key) or Variable.get(key, default=None)
     if value is None:
         return None
     mask_secret(str(value))

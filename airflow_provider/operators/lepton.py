@@ -42,6 +42,4 @@ class LeptonJobOperator(LeptonArguments):
 
     required_conn_type = "lepton"
     trigger_path = "airflow_provider.triggers.lepton.LeptonJobTrigger"
-
-    def __init__(self, *, conn_id: str = "lepton_default", **kwargs: Any) -> None:
-        super().__init__(conn_id=conn_id, **kwargs)
+    default_conn_id = "lepton_default"

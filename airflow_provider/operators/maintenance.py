@@ -2,11 +2,15 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator, Context
 
 from airflow_provider.job.values import parse_bool, parse_duration_with_unit
+from airflow_provider.profiles.profile import Reference
+
+if TYPE_CHECKING:
+    from airflow_provider.lifecycle.maintenance import Caretaker
 
 
 class ReapJobsOperator(BaseOperator):
@@ -15,24 +19,27 @@ class ReapJobsOperator(BaseOperator):
     Returns a dict for each job that it cancelled or, in a dry run, would cancel.
     """
 
-    template_fields: Sequence[str] = ("conn_id", "dry_run_only")
+    template_fields: Sequence[str] = ("conn_id", "profile", "dry_run_only")
 
-    def __init__(self, *, conn_id: str | None = None, dry_run: bool | str = False, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *,
+        conn_id: str | None = None,
+        profile: Reference | None = None,
+        dry_run: bool | str = False,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs)
         self.conn_id = conn_id
+        self.profile = profile
         # BaseOperator has a method named dry_run.
         self.dry_run_only = dry_run
 
     def execute(self, context: Context) -> list[dict[str, Any]]:
-        from airflow_provider.hooks.registry import connect
-        from airflow_provider.hooks.task_states import is_task_live
-        from airflow_provider.lifecycle.maintenance import Caretaker
-        from airflow_provider.operators.deployment import deployment_id
         from airflow_provider.operators.failures import as_airflow_failures
 
         with as_airflow_failures():
-            caretaker = Caretaker(connect(self.conn_id), deployment_id(), is_task_live)
-            return caretaker.reap(dry_run=parse_bool("dry_run", self.dry_run_only))
+            return _caretaker(self).reap(dry_run=parse_bool("dry_run", self.dry_run_only))
 
 
 class CleanRunsOperator(BaseOperator):
@@ -41,12 +48,13 @@ class CleanRunsOperator(BaseOperator):
     :param checkpoints: Also remove the default checkpoint directories of task instances that old.
     """
 
-    template_fields: Sequence[str] = ("conn_id", "older_than", "checkpoints", "dry_run_only")
+    template_fields: Sequence[str] = ("conn_id", "profile", "older_than", "checkpoints", "dry_run_only")
 
     def __init__(
         self,
         *,
         conn_id: str | None = None,
+        profile: Reference | None = None,
         older_than: timedelta | str = "30d",
         checkpoints: bool | str = False,
         dry_run: bool | str = False,
@@ -54,6 +62,7 @@ class CleanRunsOperator(BaseOperator):
     ) -> None:
         super().__init__(**kwargs)
         self.conn_id = conn_id
+        self.profile = profile
         self.older_than = older_than
         self.checkpoints = checkpoints
         self.dry_run_only = dry_run
@@ -63,15 +72,22 @@ class CleanRunsOperator(BaseOperator):
             parse_duration_with_unit("older_than", older_than)
 
     def execute(self, context: Context) -> dict[str, int]:
-        from airflow_provider.hooks.registry import connect
-        from airflow_provider.hooks.task_states import is_task_live
-        from airflow_provider.lifecycle.maintenance import Caretaker
-        from airflow_provider.operators.deployment import deployment_id
         from airflow_provider.operators.failures import as_airflow_failures
 
         with as_airflow_failures():
-            return Caretaker(connect(self.conn_id), deployment_id(), is_task_live).clean(
+            return _caretaker(self).clean(
                 parse_duration_with_unit("older_than", self.older_than),
                 checkpoints=parse_bool("checkpoints", self.checkpoints),
                 dry_run=parse_bool("dry_run", self.dry_run_only),
             )
+
+
+def _caretaker(task: ReapJobsOperator | CleanRunsOperator) -> "Caretaker":
+    from airflow_provider.hooks.registry import connect
+    from airflow_provider.hooks.task_states import is_task_live
+    from airflow_provider.lifecycle.maintenance import Caretaker
+    from airflow_provider.operators.deployment import deployment_id
+    from airflow_provider.operators.profiles import defaults_of
+
+    address = defaults_of(task, task.profile, task.conn_id).address
+    return Caretaker(connect(address.text), deployment_id(), is_task_live)

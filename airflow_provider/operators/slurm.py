@@ -45,6 +45,4 @@ class SlurmJobOperator(SlurmArguments):
 
     required_conn_type = "slurm"
     trigger_path = "airflow_provider.triggers.slurm.SlurmJobTrigger"
-
-    def __init__(self, *, conn_id: str = "slurm_default", **kwargs: Any) -> None:
-        super().__init__(conn_id=conn_id, **kwargs)
+    default_conn_id = "slurm_default"

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
-from airflow_provider.job.arguments import build_spec
-from airflow_provider.job.values import parse_poll_interval
 from airflow_provider.operators.stepping import SteppingOperator
 from airflow_provider.operators.templating import known_now
 from airflow_provider.packaging.sources import Code, check_code
+from airflow_provider.profiles.profile import Reference
 
 if TYPE_CHECKING:
     from airflow_provider.lifecycle.steps import Stepper
@@ -24,24 +23,26 @@ class StageCodeOperator(SteppingOperator):
     """Puts `code` in the connection's store. Pass its output as `code=`, and all jobs run the same bytes."""
 
     operator_extra_links = ()
-    template_fields: Sequence[str] = ("conn_id", "code", "deferrable", "poll_interval", *_PLACE)
+    template_fields: Sequence[str] = ("conn_id", "profile", "code", "deferrable", "poll_interval", *_PLACE)
 
     def __init__(
         self,
         *,
         code: Code,
         conn_id: str | None = None,
+        profile: Reference | None = None,
         project: str | None = None,
         node_group: str | None = None,
         mounts: Sequence[str | Mapping[str, Any]] | None = None,
         custom_spec: Mapping[str, Any] | None = None,
         deferrable: bool | str = True,
-        poll_interval: timedelta | str | float = 10,
+        poll_interval: timedelta | str | float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.code = code
         self.conn_id = conn_id
+        self.profile = profile
         self.project = project
         self.node_group = node_group
         self.mounts = mounts
@@ -52,11 +53,10 @@ class StageCodeOperator(SteppingOperator):
             check_code(code)
 
     def _stepper(self, host: AirflowHost) -> Stepper:
-        from airflow_provider.lifecycle.order import Order
         from airflow_provider.lifecycle.stage_only import StageOnly
+        from airflow_provider.profiles.orders import job_order
 
-        poll_interval = parse_poll_interval("poll_interval", self.poll_interval)
         code = check_code(self.code)
-        spec = build_spec({"command": "true", **{name: getattr(self, name) for name in _PLACE}})
-        order = Order(self._conn_id, spec, code, poll_interval=poll_interval)
+        arguments = {name: getattr(self, name) for name in self.template_fields}
+        order = job_order(self._defaults, {**arguments, "command": "true"})
         return StageOnly(order, code, host, host.base_dir)

@@ -6,6 +6,7 @@ DAG files import this module. What only a running task needs is imported when it
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseOperatorLink, Context
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from airflow_provider.lifecycle.steps import Stepper
     from airflow_provider.operators.host import AirflowHost
     from airflow_provider.operators.stint import Stint
+    from airflow_provider.profiles.defaults import Defaults
+    from airflow_provider.profiles.profile import Reference
 
 
 class SteppingOperator(TemplatedOperator):
@@ -29,7 +32,12 @@ class SteppingOperator(TemplatedOperator):
     required_conn_type: ClassVar[str | None] = None
     trigger_path: ClassVar[str] = "airflow_provider.triggers.job.JobTrigger"
 
+    default_conn_id: ClassVar[str | None] = None
+
     conn_id: str | None
+    profile: Reference | None
+    _names_connection = True
+    _loaded_defaults: Defaults | None = None
     deferrable: bool | str
     _stint: Stint | None = None
 
@@ -59,10 +67,13 @@ class SteppingOperator(TemplatedOperator):
         from airflow_provider.operators.assets import attach_result
         from airflow_provider.operators.failures import as_airflow_failures
         from airflow_provider.operators.host import AirflowHost
+        from airflow_provider.operators.profiles import AwaitingProfile
         from airflow_provider.operators.stint import Stint
         from airflow_provider.operators.waiting import Waiting, read_ending
 
-        host = AirflowHost(context, {self._conn_id: self.required_conn_type})
+        host = AirflowHost(
+            context, {self._conn_id: self.required_conn_type}, lambda key: self._defaults.secret(key)
+        )
         self._stint = stint = Stint(host)
         with as_airflow_failures():
             try:
@@ -70,7 +81,9 @@ class SteppingOperator(TemplatedOperator):
                     stint.count_watch_error()
                 trigger = self.trigger_path if parse_switch("deferrable", self.deferrable) else None
                 waiting = Waiting(trigger, self.execution_timeout, LiveBoard(context["ti"]))
-                result = stint.run(self._stepper(host), waiting, read_ending(event))
+                make = partial(self._stepper, host)
+                stepper = make() if self.profile is None else AwaitingProfile(make, host)
+                result = stint.run(stepper, waiting, read_ending(event))
             except AirflowTaskTimeout:
                 stint.time_out()
                 raise
@@ -86,8 +99,17 @@ class SteppingOperator(TemplatedOperator):
 
     @property
     def _conn_id(self) -> str | None:
-        # Only a missing argument means this machine. An empty form field must not move a job there.
         return None if self.conn_id is None else str(self.conn_id).strip()
+
+    @property
+    def _defaults(self) -> Defaults:
+        from airflow_provider.operators.profiles import defaults_of
+
+        if self._loaded_defaults is None:
+            is_named = self._names_connection or self.conn_id != self.default_conn_id
+            conn_id, default = (self.conn_id, None) if is_named else (None, self.default_conn_id)
+            self._loaded_defaults = defaults_of(self, self.profile, conn_id, default, self.required_conn_type)
+        return self._loaded_defaults
 
     def _stepper(self, host: AirflowHost) -> Stepper:
         raise NotImplementedError

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseSensorOperator, Context
@@ -17,6 +18,7 @@ from airflow_provider.job.identity import JobRef, parse_job
 from airflow_provider.job.result import JobFailed, JobResult
 from airflow_provider.job.status import JobStatus, State
 from airflow_provider.job.values import parse_bool, parse_poll_interval
+from airflow_provider.profiles.profile import Reference
 
 if TYPE_CHECKING:
     from airflow_provider.backends.base import Backend
@@ -28,7 +30,7 @@ class JobSensor(BaseSensorOperator):
     :param job: The output of the task that submitted the job, or the id of a Slurm job or a workload.
     """
 
-    template_fields: Sequence[str] = ("job", "conn_id", "deferrable", "poll_interval")
+    template_fields: Sequence[str] = ("job", "conn_id", "profile", "deferrable", "poll_interval")
     ui_color = "#d8ecb8"
 
     def __init__(
@@ -36,6 +38,7 @@ class JobSensor(BaseSensorOperator):
         *,
         job: Any,
         conn_id: str | None = None,
+        profile: Reference | None = None,
         deferrable: bool | str = True,
         poll_interval: timedelta | str | float = 10,
         **kwargs: Any,
@@ -43,6 +46,7 @@ class JobSensor(BaseSensorOperator):
         super().__init__(**kwargs)
         self.job = job
         self.conn_id = conn_id
+        self.profile = profile
         self.deferrable = deferrable
         self.poll_interval = poll_interval
 
@@ -67,18 +71,21 @@ class JobSensor(BaseSensorOperator):
         from airflow_provider.lifecycle.outcome import collect
         from airflow_provider.lifecycle.steps import Ending, Watch
         from airflow_provider.operators.host import read_secret, started_at
+        from airflow_provider.operators.profiles import defaults_of
         from airflow_provider.operators.waiting import JOB_TRIGGER, Waiting, read_ending
 
-        job, backend = parse_job("job", self.job), connect(self.conn_id)
+        defaults = defaults_of(self, self.profile, self.conn_id)
+        job, backend = parse_job("job", self.job), connect(defaults.address.text)
         backend.check_job(job)
-        watch = Watch(self.conn_id, job, parse_poll_interval("poll_interval", self.poll_interval))
+        watch = Watch(defaults.address.text, job, parse_poll_interval("poll_interval", self.poll_interval))
         timeout = min(timedelta(seconds=self.timeout), self.execution_timeout or timedelta.max)
         waiting = Waiting(JOB_TRIGGER if parse_bool("deferrable", self.deferrable) else None, timeout)
         ending: Ending | None = read_ending(event) or Ending(job, _final_status(backend, job))
+        secret = partial(read_secret, defaults.secret)
         while True:
             try:
                 if ending and ending.status:
-                    return collect(backend, job, ending.status, ending.relayed_to, read_secret)
+                    return collect(backend, job, ending.status, ending.relayed_to, secret)
             except Outage as error:
                 self.log.warning("The job has ended. Waiting to fetch its result. %s", error)
             ending = waiting.wait(watch, started_at(context))

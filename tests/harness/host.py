@@ -6,6 +6,8 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from airflow_provider.backends import registry
+from airflow_provider.backends.services import Services
 from airflow_provider.job.arguments import build_spec
 from airflow_provider.job.group import build_group
 from airflow_provider.job.group_plan import read_role
@@ -38,16 +40,20 @@ class LedgerInMemory:
         LEDGERS[self] = text
 
 
-def backend_for(connection):
-    """The backend that Airflow would make of a connection, given as its JSON."""
+def fields_of(connection):
+    """A connection, given as its JSON, as a backend gets it."""
     from airflow.sdk import Connection
 
-    from airflow_provider.hooks import mover
-    from airflow_provider.hooks.registry import HOOK_FOR_TYPE
+    from airflow_provider.hooks import connections
 
-    mover.LedgerVariable = LedgerInMemory
     fields = {**connection, "extra": json.dumps(connection.get("extra", {}))}
-    return HOOK_FOR_TYPE[connection["conn_type"]].backend(Connection(conn_id="test", **fields))
+    return connections.fields_of(Connection(conn_id="test", **fields))
+
+
+def backend_for(connection):
+    from airflow_provider.hooks.staging import StagingBucket
+
+    return registry.backend_for(fields_of(connection), Services(LedgerInMemory, StagingBucket))
 
 
 @dataclass

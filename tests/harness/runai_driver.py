@@ -1,19 +1,14 @@
 """Drive the Run:ai platform alone, without the job runner."""
 
-import json
-
 from airflow_provider.backends.cloud import payload
 from airflow_provider.backends.cloud.platform import WorkloadRequest
+from airflow_provider.backends.dgx_cloud.connection import runai_platform
 from airflow_provider.job.arguments import build_spec
+from harness.host import fields_of
 
 
 def platform_for(connection):
-    from airflow.sdk import Connection
-
-    from airflow_provider.hooks.dgx_cloud import runai_platform
-
-    extras = connection["extra"]
-    return runai_platform(Connection(conn_id="test", **{**connection, "extra": json.dumps(extras)}), extras)
+    return runai_platform(fields_of(connection))
 
 
 class Driver:

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from harness.lepton import LeptonServer
@@ -15,14 +13,11 @@ def server():
 
 @pytest.fixture
 def platform_for(server):
-    from airflow.sdk import Connection
-
-    from airflow_provider.hooks.lepton import lepton_platform
+    from airflow_provider.backends.lepton.connection import lepton_platform
+    from harness.host import fields_of
 
     def platform_for(fields=(), **extras):
-        given = server.connection(**extras) | dict(fields)
-        connection = Connection(conn_id="test", **given | {"extra": json.dumps(given["extra"])})
-        return lepton_platform(connection, given["extra"])
+        return lepton_platform(fields_of(server.connection(**extras) | dict(fields)))
 
     return platform_for
 

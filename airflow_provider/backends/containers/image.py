@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from enum import Enum
+from pathlib import PurePath
 
 from airflow_provider.job.errors import InvalidJob
 
@@ -15,6 +16,7 @@ _REFERENCE = re.compile(
     re.ASCII,
 )
 _DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io")
+_DOCKERFILE = "dockerfile:"
 _SIF = (".sif", ".simg")
 _SQUASHFS = (".sqsh", ".sqfs", ".squashfs")
 
@@ -26,6 +28,7 @@ class Kind(Enum):
     DIRECTORY = "a directory"
     APPTAINER_URI = "an address that only Apptainer knows"
     ENROOT_URI = "an address that only Enroot knows"
+    DOCKERFILE = "a Dockerfile to build"
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Image:
     @property
     def is_path(self) -> bool:
         return self.kind in (Kind.SQUASHFS, Kind.SIF, Kind.DIRECTORY)
+
+    @property
+    def build_context(self) -> str:
+        context, is_marked, _ = self.name.partition("/./")
+        return context if is_marked else str(PurePath(self.name).parent)
 
     @property
     def for_docker(self) -> str:
@@ -52,7 +60,13 @@ class Image:
         return self.name if self.registry in ("", *_DOCKER_HUB) else f"{self.registry}#{self.name}"
 
 
+def dockerfile_image(context: PurePath, file: PurePath) -> str:
+    return f"{_DOCKERFILE}{context}/./{file.relative_to(context)}"
+
+
 def parse_image(text: str) -> Image:
+    if text.startswith(f"{_DOCKERFILE}/"):
+        return Image(Kind.DOCKERFILE, text.removeprefix(_DOCKERFILE))
     if text.startswith(("/", "~/")):
         return Image(_kind_of_path(text), text)
     if re.fullmatch(r"(oras|library)://\S+", text):

@@ -18,8 +18,8 @@ class Runtime:
     kinds: frozenset[Kind]
 
 
-_APPTAINER = Runtime("apptainer", frozenset(Kind) - {Kind.ENROOT_URI})
-_DOCKER = Runtime("docker", frozenset({Kind.REGISTRY}))
+_APPTAINER = Runtime("apptainer", frozenset(Kind) - {Kind.ENROOT_URI, Kind.DOCKERFILE})
+_DOCKER = Runtime("docker", frozenset({Kind.REGISTRY, Kind.DOCKERFILE}))
 RUNTIMES: Mapping[str, Runtime] = {
     "pyxis": Runtime("pyxis", frozenset({Kind.REGISTRY, Kind.SQUASHFS, Kind.ENROOT_URI})),
     "apptainer": _APPTAINER,

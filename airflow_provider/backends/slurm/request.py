@@ -108,12 +108,16 @@ def step_flags(member: Member, site: Site, is_heterogeneous: bool) -> Flags:
             "ntasks": str(nodes * tasks),
             "ntasks-per-node": str(tasks),
         }
-        if spec.gpus_per_node:
-            flags["gpus-per-node"] = str(spec.gpus_per_node)
-        elif member.host or site.request.gpus_per_node:
-            flags["gres"] = "none"
+        if site.host.spec.sbatch.get("gpus-per-node") is not False:
+            flags |= _gpu_share(member, site)
     # A service's helper ranks may leave while it serves.
     return {**flags, **srun_flags(spec), **({"wait": "0"} if member.service else {}), **spec.srun}
+
+
+def _gpu_share(member: Member, site: Site) -> Flags:
+    if member.spec.gpus_per_node:
+        return {"gpus-per-node": str(member.spec.gpus_per_node)}
+    return {"gres": "none"} if member.host or site.request.gpus_per_node else {}
 
 
 def megabytes(size: int) -> int:

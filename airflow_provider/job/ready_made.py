@@ -6,11 +6,17 @@ from typing import Any
 
 from airflow_provider.job.group import ONE_FOR_EACH_GPU
 from airflow_provider.job.group_plan import Role, awaited_by
+from airflow_provider.job.readiness import Port
 from airflow_provider.job.values import is_blank
 from airflow_provider.job.variables import job_var, member_variable
 
 # How the NeMo-Skills sandbox image starts.
 SANDBOX_COMMAND = "/start-with-nginx.sh"
+
+
+def sandbox_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    half = {} if given.keys() & {"cpus_per_task", "memory"} else {"share": 0.5}
+    return {"ready": Port(), "launcher": None, **half, **given}
 
 
 @dataclass

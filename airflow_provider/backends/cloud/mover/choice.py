@@ -2,8 +2,6 @@
 
 import posixpath
 import re
-from collections.abc import Mapping
-from typing import Any
 
 from airflow_provider.backends.cloud.mover import Mover
 from airflow_provider.backends.cloud.mover.ledger import Ledger
@@ -11,11 +9,9 @@ from airflow_provider.backends.cloud.mover.mounted import MountedMover
 from airflow_provider.backends.cloud.mover.routes import InlineRoute, Route, StagedRoute
 from airflow_provider.backends.cloud.mover.workloads import WorkloadMover
 from airflow_provider.backends.cloud.platform import Platform
-from airflow_provider.hooks.base import optional_line
-from airflow_provider.hooks.ledger import LedgerVariable
-from airflow_provider.hooks.staging import StagingBucket
+from airflow_provider.backends.connection import ConnectionFields
+from airflow_provider.backends.services import Services
 from airflow_provider.job.errors import InvalidJob
-from airflow_provider.job.values import parse_duration
 
 DEFAULT_IMAGE = "busybox:1.37.0"
 DEFAULT_TIMEOUT = "30m"
@@ -23,17 +19,17 @@ DEFAULT_TIMEOUT = "30m"
 _STAGING_URL = re.compile(r"[a-z][a-z0-9]*://([\w.-]*@)?[\w.-]+(/[^?#]*)?")
 
 
-def mover_for(platform: Platform, root_dir: str, extras: Mapping[str, Any]) -> Mover:
+def mover_for(platform: Platform, root_dir: str, connection: ConnectionFields, services: Services) -> Mover:
     """Does no I/O."""
-    if mounted_at := optional_line(extras, "mounted_at"):
+    if mounted_at := connection.line("mounted_at"):
         return _mounted(mounted_at)
     return WorkloadMover(
         platform,
         root_dir,
-        _route(optional_line(extras, "staging_url")),
-        Ledger(LedgerVariable(platform.site, root_dir)),
-        optional_line(extras, "mover_image") or DEFAULT_IMAGE,
-        parse_duration("The connection's mover_timeout", extras.get("mover_timeout", DEFAULT_TIMEOUT)),
+        _route(connection.line("staging_url"), services),
+        Ledger(services.ledger_note(platform.site, root_dir)),
+        connection.line("mover_image") or DEFAULT_IMAGE,
+        connection.duration("mover_timeout", DEFAULT_TIMEOUT),
     )
 
 
@@ -46,7 +42,7 @@ def _mounted(path: str) -> Mover:
     return MountedMover(posixpath.normpath(path))
 
 
-def _route(staging_url: str | None) -> Route:
+def _route(staging_url: str | None, services: Services) -> Route:
     if not staging_url:
         return InlineRoute()
     if not _STAGING_URL.fullmatch(staging_url):
@@ -54,4 +50,4 @@ def _route(staging_url: str | None) -> Route:
             "The connection's staging_url must look like s3://conn_id@bucket/prefix. "
             "Keep the store's keys in the connection that it names."
         )
-    return StagedRoute(StagingBucket(staging_url))
+    return StagedRoute(services.bucket(staging_url))

@@ -1,0 +1,56 @@
+"""From a `dgx_cloud` connection to its backend."""
+
+import re
+from urllib.parse import urlsplit
+
+from airflow_provider.backends.base import Backend
+from airflow_provider.backends.cloud.connection import cloud_backend
+from airflow_provider.backends.cloud.platform import Platform
+from airflow_provider.backends.connection import ConnectionFields
+from airflow_provider.backends.dgx_cloud.platform import RunaiPlatform
+from airflow_provider.backends.dgx_cloud.settings import Defaults, Login
+from airflow_provider.backends.services import Services
+from airflow_provider.job.arguments import parse_names
+from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.values import parse_text
+
+
+def connect(connection: ConnectionFields, services: Services) -> Backend:
+    return cloud_backend(runai_platform(connection), connection, services)
+
+
+def runai_platform(connection: ConnectionFields) -> Platform:
+    return RunaiPlatform(_login(connection), _defaults(connection))
+
+
+def _login(connection: ConnectionFields) -> Login:
+    client_id, secret = connection.login, (connection.password or "").strip()
+    if not (client_id and secret):
+        raise InvalidJob(
+            "The connection needs a Run:ai application's client id as login, and its secret as password."
+        )
+    ca_cert = parse_text("The connection's ca_cert", connection.extras.get("ca_cert", "")).strip()
+    return Login(_url(connection), client_id, secret, ca_cert or None)
+
+
+def _url(connection: ConnectionFields) -> str:
+    host = connection.host
+    try:
+        parts = urlsplit(host if "://" in host else f"https://{host}")
+        port = f":{connection.port}" if connection.port and not parts.port else ""
+    except ValueError:
+        parts, port = urlsplit(""), ""
+    if parts.scheme not in ("http", "https") or not parts.hostname or re.search(r"[\s@]", parts.netloc):
+        raise InvalidJob("The connection's host must be Run:ai's address, such as https://example.run.ai.")
+    # NeMo Run's base_url ends so.
+    return f"{parts.scheme}://{parts.netloc}{port}{parts.path.rstrip('/').removesuffix('/api/v1')}"
+
+
+def _defaults(connection: ConnectionFields) -> Defaults:
+    return Defaults(
+        project=connection.line("project"),
+        cluster_id=connection.line("cluster_id"),
+        image=connection.line("image"),
+        pvcs=connection.mounts("pvcs"),
+        node_pools=parse_names("The connection's node_pools", connection.extras.get("node_pools", [])),
+    )

@@ -1,0 +1,16 @@
+"""From a `gpujobs_local` connection to its backend."""
+
+from airflow_provider.backends.base import Backend
+from airflow_provider.backends.connection import ConnectionFields
+from airflow_provider.backends.containers.setup import ContainerSettings
+from airflow_provider.backends.local.backend import LocalBackend
+from airflow_provider.backends.services import Services
+
+
+def connect(connection: ConnectionFields, services: Services) -> Backend:
+    containers = ContainerSettings(
+        container_runtime=connection.line("container_runtime"),
+        docker_command=tuple(connection.words("docker_command")),
+        docker_options=tuple(connection.words("docker_options")),
+    )
+    return LocalBackend(connection.roots, containers)

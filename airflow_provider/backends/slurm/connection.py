@@ -1,0 +1,44 @@
+"""From a `slurm` or `ssh` connection to its backend."""
+
+from airflow_provider.backends.base import Backend
+from airflow_provider.backends.connection import ConnectionFields, label
+from airflow_provider.backends.containers.setup import ContainerSettings
+from airflow_provider.backends.services import Services
+from airflow_provider.backends.shell.base import Shell
+from airflow_provider.backends.shell.process import ProcessShell
+from airflow_provider.backends.shell.ssh_settings import SshSettings
+from airflow_provider.backends.slurm.backend import SlurmBackend
+from airflow_provider.backends.slurm.settings import SlurmSettings
+from airflow_provider.job.values import parse_text
+
+
+def connect(connection: ConnectionFields, services: Services) -> Backend:
+    containers = ContainerSettings(connection.line("container_runtime"))
+    return SlurmBackend(_shell(connection), connection.roots, _settings(connection), containers)
+
+
+def _shell(connection: ConnectionFields) -> Shell:
+    prefix = connection.words("command_prefix")
+    if not connection.host:
+        return ProcessShell(prefix)
+    # Only those who connect wait for paramiko's import.
+    from airflow_provider.backends.shell.ssh import SshShell
+
+    fields = (connection.host, connection.port, connection.login, connection.password, connection.extras)
+    return SshShell(SshSettings.from_fields(*fields), prefix)
+
+
+def _login_setup(value: object) -> str:
+    lines = value if isinstance(value, list) else [value]
+    return "\n".join(parse_text(label("login_setup"), line) for line in lines).replace("\r", "")
+
+
+def _settings(connection: ConnectionFields) -> SlurmSettings:
+    return SlurmSettings(
+        account=connection.line("account"),
+        partition=connection.line("partition"),
+        qos=connection.line("qos"),
+        clusters=connection.line("clusters"),
+        login_setup=_login_setup(connection.extras.get("login_setup", "")),
+        lost_after=connection.duration("lost_after", SlurmSettings.lost_after),
+    )

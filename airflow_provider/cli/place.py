@@ -1,0 +1,65 @@
+"""Where the command line's jobs run: a profile, an Airflow connection, or this machine."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from airflow_provider.backends.base import Backend
+from airflow_provider.backends.connection import ConnectionFields
+from airflow_provider.backends.registry import backend_for
+from airflow_provider.backends.services import Services
+from airflow_provider.cli import from_airflow
+from airflow_provider.cli.ledger import LedgerFile
+from airflow_provider.job.group_plan import read_role
+from airflow_provider.job.ready_made import SANDBOX_COMMAND, Wiring, sandbox_arguments
+from airflow_provider.lifecycle.order import Order
+from airflow_provider.packaging.git_login import GitLogin
+from airflow_provider.profiles.defaults import Defaults
+from airflow_provider.profiles.environment import KEY_PREFIX
+from airflow_provider.profiles.layering import Arguments
+from airflow_provider.profiles.orders import group_order, job_order
+
+MAIN, SANDBOX = "main", "sandbox"
+
+
+@dataclass(frozen=True)
+class Place:
+    defaults: Defaults
+    connection: ConnectionFields
+
+    @classmethod
+    def open(cls, profile: str | None, conn_id: str | None) -> Self:
+        defaults = Defaults.load(profile, conn_id, Path.cwd(), from_airflow.connection)
+        return cls(
+            defaults, defaults.connection if profile else defaults.address.resolve(from_airflow.connection)
+        )
+
+    @property
+    def address(self) -> str | None:
+        return self.defaults.address.text
+
+    @cached_property
+    def backend(self) -> Backend:
+        return backend_for(self.connection, Services(LedgerFile, from_airflow.bucket))
+
+    def read_secret(self, key: str) -> str | None:
+        """`KEY_PREFIX` and a name stand for the profile's variable, else this shell's."""
+        if key.startswith(KEY_PREFIX):
+            return self.defaults.secret(key) or os.environ.get(key.removeprefix(KEY_PREFIX))
+        return from_airflow.variable(key)
+
+    def git_login(self, conn_id: str) -> GitLogin:
+        fields = from_airflow.connection(conn_id)
+        return GitLogin.from_fields(fields.login, fields.password, fields.extras)
+
+    def order(self, arguments: Arguments, *, detached: bool = False, sandbox: bool = False) -> Order:
+        if not sandbox:
+            return job_order(self.defaults, arguments, detached=detached)
+        roles = [read_role(MAIN, False, None, None), read_role(SANDBOX, True, None, MAIN)]
+        members = {
+            MAIN: {"command": arguments["command"]},
+            SANDBOX: sandbox_arguments({"command": SANDBOX_COMMAND}),
+        }
+        return group_order(self.defaults, arguments, roles, members, Wiring(SANDBOX), detached=detached)

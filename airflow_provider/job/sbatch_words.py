@@ -1,0 +1,97 @@
+"""Read sbatch's flags as they are typed on its command line."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.flags import parse_flags, spelled
+from airflow_provider.job.spec import ARGUMENT_FOR_FLAG
+
+_SHORT_WITH_VALUE = {
+    "A": "account",
+    "B": "extra-node-info",
+    "C": "constraint",
+    "D": "chdir",
+    "F": "nodefile",
+    "G": "gpus",
+    "J": "job-name",
+    "L": "licenses",
+    "M": "clusters",
+    "N": "nodes",
+    "S": "core-spec",
+    "a": "array",
+    "b": "begin",
+    "c": "cpus-per-task",
+    "d": "dependency",
+    "e": "error",
+    "i": "input",
+    "m": "distribution",
+    "n": "ntasks",
+    "o": "output",
+    "p": "partition",
+    "q": "qos",
+    "t": "time",
+    "w": "nodelist",
+    "x": "exclude",
+}
+_SHORT_BARE = {
+    "H": "hold",
+    "O": "overcommit",
+    "Q": "quiet",
+    "W": "wait",
+    "k": "no-kill",
+    "s": "oversubscribe",
+}
+_OURS = {"output": "log_file", "error": "stderr_file", "array": "array"}
+_NAMES = ("account", "partition", "qos")
+# Other values, such as --nodes=2-4, --gpus-per-node=a100:8 or --time=0, stay flags.
+_PLAIN = re.compile(r"[1-9][0-9]*")
+_PLAIN_FOR = {
+    "mem": re.compile(r"[0-9]+[KMGT]?B?", re.IGNORECASE),
+    "time": re.compile(r"[0:-]*[1-9][0-9:-]*"),
+}
+
+
+def read_sbatch_words(field: str, words: Sequence[str]) -> dict[str, Any]:
+    """The arguments that say the same. What has none of its own is in `sbatch`."""
+    arguments: dict[str, Any] = {}
+    flags = {}
+    for name, value in read_flag_words(field, words).items():
+        if isinstance(value, str) and (argument := _argument_for(name, value)):
+            arguments[argument] = value
+        elif name != "parsable":
+            flags[name] = value
+    try:
+        return arguments | ({"sbatch": dict(parse_flags("sbatch", flags))} if flags else {})
+    except InvalidJob as error:
+        raise InvalidJob(f"{field}: {error}") from None
+
+
+def read_flag_words(field: str, words: Sequence[str]) -> dict[str, str | bool]:
+    """By long name. Of a flag that is given twice the last counts, as in Slurm."""
+    return dict(_flags(field, list(reversed(words))))
+
+
+def _flags(field: str, left: list[str]) -> Iterator[tuple[str, str | bool]]:
+    while left:
+        word = left.pop()
+        if match := re.fullmatch(r"--([^=]+)(?:=(.*))?", word, re.DOTALL):
+            name, value = spelled(match[1]), match[2]
+        elif word[:1] == "-" and word[1:] in _SHORT_BARE:
+            yield _SHORT_BARE[word[1:]], True
+            continue
+        elif word[:1] == "-" and word[1:2] in _SHORT_WITH_VALUE:
+            name, value = _SHORT_WITH_VALUE[word[1]], word[2:].removeprefix("=") or None
+        else:
+            raise InvalidJob(f"{field} holds {word!r}, which is no flag of Slurm. Write it as --name=value.")
+        if value is None and left and not left[-1].startswith("-"):
+            value = left.pop()
+        yield name, True if value is None else value
+
+
+def _argument_for(flag: str, value: str) -> str | None:
+    if flag in _OURS:
+        return _OURS[flag]
+    is_plain = flag in _NAMES or _PLAIN_FOR.get(flag, _PLAIN).fullmatch(value)
+    return ARGUMENT_FOR_FLAG.get(flag) if is_plain and flag != "dependency" else None

@@ -1,0 +1,60 @@
+"""A task's profile, read on the worker."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from airflow.sdk import BaseOperator
+
+from airflow_provider.hooks.connections import fields_of, find_connection
+from airflow_provider.job.errors import GpuJobsError
+from airflow_provider.lifecycle.order import Host
+from airflow_provider.lifecycle.steps import Ending, Pause, Step, Stepper, Watch
+from airflow_provider.profiles.defaults import Defaults
+
+log = logging.getLogger(__name__)
+
+_PAUSE_SECONDS = 60
+
+
+def defaults_of(
+    task: BaseOperator,
+    profile: object,
+    conn_id: object,
+    default_conn_id: str | None = None,
+    required_type: str | None = None,
+) -> Defaults:
+    return Defaults.load(
+        profile,
+        # Only a missing argument means this machine. An empty form field must not move a job there.
+        None if conn_id is None else str(conn_id).strip(),
+        Path(task.dag.fileloc).parent if task.has_dag() else Path.cwd(),
+        lambda conn_id: fields_of(find_connection(conn_id), required_type),
+        default_conn_id,
+        required_type,
+    )
+
+
+class AwaitingProfile:
+    """A profile that was broken while its job ran must not cost that job. The task waits for a mended one."""
+
+    def __init__(self, make_stepper: Callable[[], Stepper], host: Host) -> None:
+        self._make_stepper = make_stepper
+        self._host = host
+        self._stepper: Stepper | None = None
+
+    def advance(self, ending: Ending | None = None) -> Step:
+        try:
+            self._stepper = self._stepper or self._make_stepper()
+        except GpuJobsError as error:
+            state = self._host.load_state()
+            if (
+                not (state and state.job.job_id and state.generation == self._host.generation)
+                or state.reported
+            ):
+                raise
+            log.warning("Job %s is left as it is until this is mended. %s", state.job.job_id, error)
+            if ending or state.ended or state.info.detached:
+                return Pause(_PAUSE_SECONDS)
+            return Watch(state.conn_id, state.job, relay_log=False, owns_job=True)
+        return self._stepper.advance(ending)

@@ -1,0 +1,151 @@
+"""Fill a job's arguments from a profile."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from airflow_provider.backends.address import Address
+from airflow_provider.backends.connection import ConnectionFields
+from airflow_provider.backends.registry import FOLDERS
+from airflow_provider.job.arguments import READERS
+from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.launchers.names import launcher_named
+from airflow_provider.job.spec import FOR_THE_WATCHER
+from airflow_provider.job.values import is_blank
+from airflow_provider.profiles import environment, images, partitions, reach
+from airflow_provider.profiles.keys import ARGUMENTS
+from airflow_provider.profiles.layering import Arguments, given, layered, replaced_by
+from airflow_provider.profiles.loading import load_settings
+from airflow_provider.profiles.settings import Settings
+
+_OF_SLURM = ("account", "qos", "job_name_prefix", "sbatch", "srun")
+_VERBATIM = (
+    "setup",
+    "host_setup",
+    "configs",
+    "custom_spec",
+    "array",
+    "code",
+    "launcher",
+    "fetch",
+    "sbatch",
+    "srun",
+)
+# These depend on the rest of the job.
+_LATER = ("partition", "resource_shape", "mounts", "env", "secrets")
+
+
+@dataclass(frozen=True)
+class Defaults:
+    """A profile, and where its jobs run. With no profile, it changes no argument."""
+
+    address: Address
+    settings: Settings | None = None
+    connection: ConnectionFields = field(default_factory=ConnectionFields)
+
+    @classmethod
+    def load(
+        cls,
+        profile: object,
+        conn_id: str | None,
+        base_dir: Path,
+        find: Callable[[str], ConnectionFields],
+        default_conn_id: str | None = None,
+        required_type: str | None = None,
+    ) -> Self:
+        """`find` looks up an Airflow connection."""
+        if profile is None:
+            return cls(Address(default_conn_id if conn_id is None else conn_id))
+        if is_blank(profile):
+            # An empty form field must not move a job to this machine.
+            raise InvalidJob("profile is empty. Name a file, or drop the argument.")
+        settings = load_settings(profile, base_dir)
+        address = reach.address_of(settings, conn_id, default_conn_id)
+        connection = address.resolve(find)
+        reach.check_kind(settings, connection, required_type)
+        return cls(address, settings, connection)
+
+    def secret(self, key: str) -> str | None:
+        """For a key that `fill` has put in `secrets`. Any other is a Variable's."""
+        if self.settings and key.startswith(environment.KEY_PREFIX):
+            return environment.secret_of(self.settings, key)
+        return None
+
+    def fill(self, arguments: Arguments, *, detached: bool = False) -> dict[str, Any]:
+        return self.placed(self.general(arguments, detached=detached))
+
+    def general(self, arguments: Arguments, *, detached: bool = False) -> dict[str, Any]:
+        """With the defaults that are the same for every job."""
+        if not (settings := self.settings):
+            return dict(arguments)
+        arguments = given(arguments)
+        above = layered(partitions.extra_flags(settings), arguments) if self.is_slurm else arguments
+        # Only a key that the task leaves open may complain of its placeholder.
+        needed = (key for key in ARGUMENTS if key in settings and key not in replaced_by(above))
+        own = {key: _argument(settings, key) for key in needed if self._applies(key, detached)}
+        named = (arguments.get(name) for name in ("env", "secrets"))
+        overridden = {name for each in named if isinstance(each, Mapping) for name in each}
+        return layered({**own, **environment.environment_of(settings, overridden)}, above)
+
+    def placed(self, job: Arguments) -> dict[str, Any]:
+        """With the defaults that depend on what the job asks for."""
+        if not (settings := self.settings):
+            return dict(job)
+        job = self.contained(job)
+        if self.is_slurm:
+            default_partition = self.connection.line("partition")
+            job = layered(partitions.placement(settings, job, default_partition), job)
+            partitions.check_ceilings(settings, job, default_partition)
+        elif self.backend == "lepton":
+            job = layered(_on_lepton(settings, job), job)
+        return job
+
+    def contained(self, job: Arguments) -> dict[str, Any]:
+        if not (settings := self.settings):
+            return dict(job)
+        job = {**job, "image": images.image_of(settings, job.get("image"))}
+        if reach.executor_of(settings) == "none":
+            return {**job, "mounts": None}
+        has_container = job["image"] or self.is_cloud
+        return layered({"mounts": images.mounts_of(settings) or None}, job) if has_container else job
+
+    @property
+    def backend(self) -> str:
+        return FOLDERS[self.connection.conn_type]
+
+    @property
+    def is_slurm(self) -> bool:
+        return self.backend == "slurm"
+
+    @property
+    def is_cloud(self) -> bool:
+        return self.backend not in ("slurm", "local")
+
+    def _applies(self, key: str, detached: bool) -> bool:
+        if key in _LATER or (detached and key in FOR_THE_WATCHER) or (key in _OF_SLURM and not self.is_slurm):
+            return False
+        return not (key in self.connection.extras and self.settings and self.settings.is_placeholder(key))
+
+
+def _argument(settings: Settings, key: str) -> Any:
+    is_text = isinstance(settings.values[key], str | list | tuple) and key not in _VERBATIM
+    value = settings.text(key) if is_text else settings.verbatim(key)
+    if key == "launcher" and isinstance(value, str):
+        value = launcher_named(settings.label(key), value)
+    if key == "job_name_prefix" and "cluster" in settings:
+        value = f"{value}:"
+    if key in READERS:
+        # The flags' reader goes by the field's name.
+        READERS[key](key if key in ("sbatch", "srun") else settings.label(key), value)
+    return value
+
+
+def _on_lepton(settings: Settings, job: Arguments) -> dict[str, Any]:
+    is_on_cpus = "resource_shape_cpu" in settings and not partitions.asks_for_gpus(job)
+    keys = {
+        "node_group": "partition",
+        "node_reservation": "reservation_id",
+        "resource_shape": "resource_shape_cpu" if is_on_cpus else "resource_shape",
+    }
+    return {argument: settings.text(key) for argument, key in keys.items() if not job.get(argument)}
