@@ -14,7 +14,7 @@ from airflow_provider.profiles.defaults import Defaults
 
 log = logging.getLogger(__name__)
 
-_PAUSE_SECONDS = 60
+_PAUSE_SECONDS = 15
 
 
 def defaults_of(

@@ -18,6 +18,8 @@ from airflow_provider.profiles.yaml_file import read_yaml
 
 MAX_FILES = 20
 
+_EMPTY = object()
+
 
 @dataclass(frozen=True)
 class _Layer:
@@ -36,9 +38,11 @@ def _load(reference: object, directory: Path, opened: tuple[Path, ...]) -> _Laye
     if isinstance(reference, Profile):
         where = f"The profile {opened[-1]}" if opened else "The profile"
         own = known_settings(reference.settings, where)
-        base = own.pop("extends", None) or reference.base
+        extends = own.pop("extends", _EMPTY)
+        base = reference.base if extends is _EMPTY else extends
         below = _Layer(files=opened) if is_blank(base) else _load(base, directory, opened)
-        return _Layer(merged(below.values, own), below.files)
+        empty = {key: below.values.get(key, {}) for key, value in own.items() if value is _EMPTY}
+        return _Layer(merged(below.values, own | empty), below.files)
     if not isinstance(reference, str | os.PathLike):
         raise InvalidJob(
             f"profile must be a Profile, or name a file such as 'cluster.yaml' or 'profiles.py:big', "
@@ -50,7 +54,7 @@ def _load(reference: object, directory: Path, opened: tuple[Path, ...]) -> _Laye
     if path.suffix == ".py":
         return _load(read_python(path, name), path.parent, (*opened, path))
     # A key with only comments beneath it is an empty section, and removes nothing.
-    content = {str(key): value for key, value in read_yaml(path).items() if value is not None}
+    content = {str(key): _EMPTY if value is None else value for key, value in read_yaml(path).items()}
     return _load(Profile(**content), path.parent, (*opened, path))
 
 

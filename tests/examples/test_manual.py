@@ -18,6 +18,9 @@ from airflow_provider.job.readiness import Readiness
 from airflow_provider.job.result import JobResult
 from airflow_provider.job.variables import JOB_VARIABLES
 from airflow_provider.packaging.sources import check_code
+from airflow_provider.profiles.defaults import Defaults
+from airflow_provider.profiles.keys import OWN_KEYS, SKILLS_KEYS
+from airflow_provider.profiles.orders import job_order
 from airflow_provider.provider_info import get_provider_info
 from harness.host import backend_for
 
@@ -132,3 +135,16 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.+)", target.read_text(errors="replace"), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert anchor in ["", *anchors], f"{page.name} links to {path}#{anchor}"
+
+
+def test_the_profiles_page_holds_exactly_the_keys_and_its_example_loads(tmp_path, monkeypatch):
+    page = (CHECKOUT / "docs/profiles.md").read_text()
+    (tmp_path / "cluster.yaml").write_text(re.search(r"```yaml\n(.*?)```", page, re.DOTALL)[1])
+    monkeypatch.setenv("USER", "ada")
+    monkeypatch.setenv("HF_TOKEN", "a-token")
+
+    defaults = Defaults.load("cluster.yaml", None, tmp_path, find=None)
+    spec = job_order(defaults, {"command": "true", "image": "trainer"}).spec
+
+    assert (spec.image, spec.time_limit.total_seconds()) == ("/images/trainer.sqsh", 12 * 3600)
+    assert row_names("Keys", page) == {*OWN_KEYS, *SKILLS_KEYS}
