@@ -147,6 +147,8 @@ class Backend(ABC):
     lost_after: timedelta
     # Otherwise a job is submitted only once those that it depends on allow it.
     queues_dependencies = False
+    # Otherwise `inventory` leaves them out, and `remove` is refused.
+    reaches_ended_runs = True
 
     @abstractmethod
     def describe(self) -> str:
@@ -169,6 +171,9 @@ class Backend(ABC):
     ) -> Upload | None:
         """Returns nothing if the code is there now. An upload that goes on is announced before it starts."""
 
+    def expect_code(self, digest: str) -> None:  # noqa: B027 - most can look into their store
+        """An earlier run had this code. A backend that cannot look leaves it to the job to find it gone."""
+
     def finish_upload(self, upload: Upload) -> bool:
         """For an upload that `poll` no longer finds live. False asks for `ship_code` again."""
         return True
@@ -183,6 +188,14 @@ class Backend(ABC):
     @abstractmethod
     def submit(self, submission: Submission) -> str:
         """Return the job's id. However often this is called for one run, its command runs once."""
+
+    def offline(self) -> "Backend":
+        """One that names directories and previews a job with no call to a cluster, and does nothing else."""
+        return self
+
+    @abstractmethod
+    def preview(self, submission: Submission) -> Mapping[str, str]:
+        """Check the job, and give the scripts and requests that `submit` would send. Changes nothing."""
 
     @abstractmethod
     def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
@@ -203,6 +216,10 @@ class Backend(ABC):
     @abstractmethod
     def read_spec(self, job: JobRef) -> bytes | None:
         """The run's `spec.json`, if it has one."""
+
+    @abstractmethod
+    def read_run(self, job: JobRef) -> Outputs:
+        """What `close_run` would fetch now, also of a live job. Changes nothing."""
 
     def console_url(self, job_id: str) -> str | None:
         """Where the vendor shows the job. Makes no call."""

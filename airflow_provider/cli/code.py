@@ -38,15 +38,8 @@ def choose_code(
     return of_profile if of_profile or is_there else _this_directory()
 
 
-def working_directory() -> Path:
-    try:
-        return Path.cwd()
-    except FileNotFoundError:
-        raise InvalidJob("The current directory has been removed. Change to another.") from None
-
-
 def _this_directory() -> LocalCode | None:
-    here = working_directory()
+    here = Path.cwd()
     if Path.home().resolve().is_relative_to(here):
         raise InvalidJob(
             f"By default the current directory is shipped, and {here} holds all of your home. "
@@ -58,7 +51,7 @@ def _this_directory() -> LocalCode | None:
 
 
 def _without_ignored(path: Path) -> LocalCode:
-    top = (working_directory() / path).resolve()
+    top = (Path.cwd() / path).resolve()
     if not (top.is_dir() and any((each / ".git").exists() for each in (top, *top.parents))):
         return LocalCode(path)
     ordinary = Selection()
@@ -68,7 +61,7 @@ def _without_ignored(path: Path) -> LocalCode:
 def _ignored(top: Path) -> Iterator[str]:
     """In a directory that is itself ignored, such as build/, nothing counts as ignored."""
     repository = Repository(top, has_work_tree=True)
-    if top.parent != top and Repository(top, has_work_tree=True).ask("check-ignore", "--quiet", ".").ok:
+    if repository.ask("check-ignore", "--quiet", ".").ok:
         return
     ignored = repository.records("ls-files", "--others", "--ignored", "--exclude-standard", "--directory")
     yield from (path for path in ignored if path != "./")

@@ -38,3 +38,17 @@ def _outside_a_task() -> Iterator[None]:
     # Airflow logs to standard output, which is for our answers.
     with redirect_stdout(sys.stderr):
         yield
+    _keep_logging_to_stderr()
+
+
+def _keep_logging_to_stderr() -> None:
+    """Each of Airflow's loggers takes the standard output of the moment when it first logs."""
+    import structlog
+
+    make_logger = structlog.get_config()["logger_factory"]
+
+    def make_quiet_logger(*names: object) -> object:
+        with redirect_stdout(sys.stderr):
+            return make_logger(*names)
+
+    structlog.configure(logger_factory=make_quiet_logger)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from airflow_provider.backends.base import Backend
-from airflow_provider.cli.code import working_directory
 from airflow_provider.cli.place import Place
 from airflow_provider.cli.progress import upload_bar
 from airflow_provider.job.errors import GpuJobsError, InvalidJob
@@ -87,6 +86,6 @@ class TerminalHost:
 
     @contextmanager
     def snapshot(self, code: Code, commits: Mapping[str, str]) -> Iterator[Snapshot]:
-        here, git_login = working_directory(), self.place.git_login
+        here, git_login = Path.cwd(), self.place.git_login
         with take_snapshot(code, base_dir=here, commits=commits, git_login=git_login) as taken, upload_bar():
             yield taken

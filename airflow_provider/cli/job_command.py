@@ -40,7 +40,7 @@ class JobCommand(click.Command):
 
 
 def split_words(words: Sequence[str], has_value: Mapping[str, bool]) -> Split:
-    """`has_value` holds our flags. The command starts after `--`, or else at the first word that is no flag."""
+    """`has_value` holds our flags. The command starts after `--`, or at the first word that is no flag."""
     spellings = {_plain(name): name for name in has_value}
     split, left, doubt = Split(), deque(words), None
     while left and left[0] != "--" and _is_flag(left[0]):
@@ -60,8 +60,8 @@ def split_words(words: Sequence[str], has_value: Mapping[str, bool]) -> Split:
     needs_command = "--cmd" in has_value and not has_text and not {"-h", "--help"} & {*split.ours}
     if doubt and not has_mark and (left or needs_command):
         raise click.UsageError(
-            f"{doubt[0]} is not a flag of gpujobs, so it goes to sbatch, and {doubt[1]!r} may be its value or "
-            "the start of the command. Put -- before the command."
+            f"{doubt[0]} is not a flag of gpujobs, so it goes to sbatch, and {doubt[1]!r} may be its value "
+            "or the start of the command. Put -- before the command."
         )
     split.command.extend(list(left)[has_mark:])
     return split

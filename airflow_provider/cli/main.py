@@ -3,6 +3,7 @@
 import pkgutil
 import sys
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import click
@@ -36,3 +37,7 @@ class _Commands(click.Group):
 @click.version_option(package_name="airflow-provider-gpu-jobs")
 def main() -> None:
     """Run and look after GPU jobs from a terminal, as the Airflow operators do."""
+    try:
+        Path.cwd()
+    except FileNotFoundError:
+        raise click.ClickException("The current directory has been removed. Change to another.") from None

@@ -12,7 +12,7 @@ __all__ = ["JobCommand", "JobFlags", "command_options", "job_options", "json_opt
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-LAUNCHERS = {"torchrun": "Torchrun", "mpi": "Mpi", "ray": "RayCluster", "fault-tolerant": "FaultTolerant"}
+_LAUNCHERS = ("torchrun", "mpi", "ray", "fault-tolerant")
 
 
 def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -34,8 +34,8 @@ def _flag(*names: str, **settings: Any) -> Callable[[F], F]:
     return click.option(*names, expose_value=False, callback=_keep, **settings)
 
 
-def _profile(ctx: click.Context, flag: click.Parameter, value: str | None) -> str | None:
-    return value or None
+def _launchers(ctx: click.Context, flag: click.Parameter, start: str) -> list[str]:
+    return [name for name in _LAUNCHERS if name.startswith(start)]
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Answer in JSON.")
@@ -45,7 +45,6 @@ place_options = _all_of(
         "--profile",
         envvar=["GPUJOBS_PROFILE", "NEMO_SKILLS_CONFIG"],
         show_envvar=True,
-        callback=_profile,
         type=click.Path(readable=False),
         metavar="PROFILE",
         help="A YAML file, FILE.py:NAME, or a profile's name.",
@@ -75,7 +74,12 @@ job_options = _all_of(
     _flag("--image", "--container", "image", metavar="IMAGE", help="An image, or its name in the profile."),
     _flag("--mounts", multiple=True, metavar="SRC:DST,...", help="Mounts for the container."),
     _flag("--env", multiple=True, metavar="NAME[=VALUE]", help="A variable. Without a value: as it is here."),
-    _flag("--secret", multiple=True, metavar="NAME[=KEY]", help="A variable that is never shown."),
+    _flag(
+        "--secret",
+        multiple=True,
+        metavar="NAME[=KEY]",
+        help="A secret: a variable here, or an Airflow Variable.",
+    ),
     _flag("--setup", multiple=True, metavar="LINE", help="A shell line to run first."),
     _flag("--checkpoint-dir", metavar="DIR", help="JOB_CHECKPOINT_DIR, to continue another run's work."),
     _flag("--code", type=click.Path(), help="Ship this directory, less what git ignores. Default: this one."),
@@ -87,7 +91,7 @@ job_options = _all_of(
 # With these, a JobCommand also takes a command after its flags.
 command_options = _all_of(
     _flag("--cmd", metavar="TEXT", help="Shell text to run, in place of COMMAND."),
-    _flag("--launcher", type=click.Choice(list(LAUNCHERS), case_sensitive=False), help="What starts it."),
+    _flag("--launcher", metavar="NAME", shell_complete=_launchers, help=f"{', '.join(_LAUNCHERS)}."),
     _flag("--array", metavar="INDICES", help="Run it once for each index, such as 0-99%10."),
     _flag("--with-sandbox", "--with_sandbox", "with_sandbox", is_flag=True, help="Run a sandbox beside it."),
 )

@@ -4,17 +4,19 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any
 
 import click
 
 from airflow_provider.cli.code import choose_code
-from airflow_provider.cli.options import LAUNCHERS, JobFlags
+from airflow_provider.cli.options import JobFlags
 from airflow_provider.cli.place import Place
-from airflow_provider.job import launchers
+from airflow_provider.job.launchers.names import launcher_named
 from airflow_provider.job.sbatch_words import read_sbatch_words
 from airflow_provider.job.spec import FOR_THE_WATCHER
 from airflow_provider.lifecycle.order import Order
+from airflow_provider.profiles.environment import KEY_PREFIX
 from airflow_provider.profiles.layering import layered
 
 log = logging.getLogger(__name__)
@@ -39,8 +41,12 @@ _SAME_AS_ARGUMENTS = (
 def build_order(place: Place, job: JobFlags, *, detached: bool, **arguments: Any) -> Order:
     """`arguments` are operator arguments that win over the flags."""
     given = layered(job_arguments(place, job), arguments)
-    order = place.order(given, detached=False, sandbox="with_sandbox" in job)
-    order = replace(order, code=choose_code(job, order.code, is_there=bool(order.spec.code_dir)))
+    make_order = partial(place.order, sandbox="with_sandbox" in job)
+    order = make_order(given)
+    is_there = any(part.code_dir for part in order.spec.parts)
+    code = choose_code(job, order.code, is_there)
+    # As an argument, code takes the place of the profile's code_dir.
+    order = make_order({**given, "code": code}) if code and is_there else replace(order, code=code)
     return unwatched(order) if detached else order
 
 
@@ -52,9 +58,9 @@ def job_arguments(place: Place, job: JobFlags) -> dict[str, Any]:
     if "env" in job:
         ours["env"] = dict(map(_variable, job["env"]))
     if "secret" in job:
-        ours["secrets"] = dict(map(_secret, job["secret"]))
+        ours["secrets"] = dict(_secret(place, word) for word in job["secret"])
     if "launcher" in job:
-        ours["launcher"] = getattr(launchers, LAUNCHERS[job["launcher"]])()
+        ours["launcher"] = launcher_named("--launcher", job["launcher"])
     if "words" in job:
         ours["command"] = _command(job)
     return layered(_sbatch_arguments(place, job["sbatch_words"], ours), ours)
@@ -87,9 +93,12 @@ def _variable(word: str) -> tuple[str, str]:
     return name, value if equals else os.environ[name]
 
 
-def _secret(word: str) -> tuple[str, str]:
+def _secret(place: Place, word: str) -> tuple[str, str]:
     name, equals, key = word.partition("=")
-    return name, key if equals else name
+    if not equals and place.read_secret(KEY_PREFIX + name) is None:
+        # It is not quoted: it may be the secret itself.
+        raise click.UsageError("--secret names a variable that is not set here. Export it first.")
+    return name, key if equals else KEY_PREFIX + name
 
 
 def _sbatch_arguments(place: Place, words: Sequence[str], ours: Mapping[str, Any]) -> dict[str, Any]:

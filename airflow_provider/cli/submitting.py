@@ -5,6 +5,7 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from airflow_provider.cli.host import TerminalHost
 from airflow_provider.cli.output import say
@@ -60,8 +61,9 @@ def _see_through(host: TerminalHost, lifecycle: Lifecycle, check_wanted: Callabl
             raise
         if not (isinstance(step, Watch) and host.load_staging()):
             return step
-        lookout = Lookout(lambda: host.place.backend)
-        follow_here(step, lookout, say, lambda _: time.sleep(lookout.delay(_MOVER_POLL_SECONDS)))  # noqa: B023
+        follow_here(
+            replace(step, poll_interval=_MOVER_POLL_SECONDS), Lookout(lambda: host.place.backend), say
+        )
 
 
 @contextmanager

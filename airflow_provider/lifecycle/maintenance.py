@@ -21,10 +21,13 @@ _REAPED = Cancellation("the reaper found that its task was no longer live")
 @dataclass(frozen=True)
 class Caretaker:
     backend: Backend
-    deployment: str
+    # None stands for all.
+    deployment: str | None
     is_task_live: Callable[[Owner], bool]
     # A task that the scheduler resets has no state for a moment, as if it had been cleared.
     second_look_seconds: float = 10
+    # How long after closing its run a live task may still read from it.
+    collecting_time: timedelta = timedelta(0)
 
     def reap(self, *, dry_run: bool) -> list[dict[str, Any]]:
         runs = self._orphans(self._own(self.backend.inventory().runs))
@@ -69,7 +72,10 @@ class Caretaker:
         return {"runs": len(runs), "checkpoints": len(tasks), "code_files": objects}
 
     def _own(self, runs: Sequence[StoredRun]) -> list[StoredRun]:
-        return [run for run in runs if run.info and run.info.owner.deployment == self.deployment]
+        return [run for run in runs if run.info and self._is_own(run.info.owner)]
+
+    def _is_own(self, owner: Owner) -> bool:
+        return self.deployment in (None, owner.deployment)
 
     def _orphans(self, runs: Sequence[StoredRun]) -> list[StoredRun]:
         return [run for run in runs if not run.is_closed and not self._is_awaited(run)]
@@ -93,7 +99,8 @@ class Caretaker:
         return [run for run in old if run.job in going and run.job.run_dir not in needed]
 
     def _is_awaited(self, run: StoredRun) -> bool:
-        return not run.is_closed and run.info is not None and self.is_task_live(run.info.owner)
+        is_open = not run.is_closed or timedelta(0) <= run.idle < self.collecting_time
+        return is_open and run.info is not None and self.is_task_live(run.info.owner)
 
     def _old_tasks(
         self, inventory: Inventory, kept: Sequence[StoredRun], older_than: timedelta
@@ -103,7 +110,7 @@ class Caretaker:
         return [
             task
             for task in inventory.tasks
-            if task.info.owner.deployment == self.deployment
+            if self._is_own(task.info.owner)
             and task.idle > older_than
             and task.info.checkpoint_dir.endswith(f"/{task.info.owner.checkpoint_path}")
             and task.info.checkpoint_dir not in in_use

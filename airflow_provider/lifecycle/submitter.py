@@ -49,6 +49,13 @@ class Submitter:
             return self._save(self._new_state(before, _pin_of(before), array))
         return self._save(self._new_state(before, self._stager.pin(), array))
 
+    def preview(self, pin: Pin) -> Mapping[str, str]:
+        """The scripts of a first job. Nothing is shipped, saved or submitted, and no secret is read."""
+        spec, state = self._order.spec, self._new_state(None, pin, self._array(None, None))
+        blanks = dict.fromkeys(spec.variable_secrets, "")
+        submission = Submission(spec, str(state.job.run_dir), state.info, blanks)
+        return self._host.connect(state.conn_id).preview(submission)
+
     def plan_next_part(self, before: TaskState, status: JobStatus, indices: Sequence[int]) -> TaskState:
         """A job that found its code purged has run nothing, so what follows it is no resume."""
         array = before.info.array and arrays.sequel(before.info.array, before.job, indices)

@@ -27,19 +27,25 @@ from airflow_provider.backends.cloud.launches import Launch
 from airflow_provider.backends.cloud.library import library_of
 from airflow_provider.backends.cloud.mover import Mover
 from airflow_provider.backends.cloud.observer import Observer
-from airflow_provider.backends.cloud.platform import Platform, Workload
-from airflow_provider.backends.runner.files import parse_info, show_scripts
-from airflow_provider.job.errors import CodeGone, GpuJobsError, InvalidJob, Refused
+from airflow_provider.backends.cloud.platform import Platform, Workload, WorkloadRequest
+from airflow_provider.backends.runner.files import parse_info, scripts_among, show_scripts
+from airflow_provider.job.cloud import PlatformSecret
+from airflow_provider.job.errors import CodeGone, GpuJobsError, InvalidJob, Outage, Refused
 from airflow_provider.job.identity import JobRef, Owner
 from airflow_provider.job.layout import Roots, RunInfo
+from airflow_provider.job.sites import sites_of
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import Cancellation, JobStatus
 from airflow_provider.packaging.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
+_FORGOTTEN = Outputs(trouble="the platform no longer knows the job.")
+
 
 class CloudBackend(Backend):
+    reaches_ended_runs = False
+
     def __init__(self, platform: Platform, roots: Roots, mover: Mover, lost_after: timedelta) -> None:
         self._platform = platform
         self._roots = roots
@@ -88,6 +94,9 @@ class CloudBackend(Backend):
         spec = self._platform.prepare(launches.first_pod_spec(spec), self._roots.root_dir, is_mover=True)
         return self._mover.ship(snapshot, spec, owner, names.upload_name(owner), announce)
 
+    def expect_code(self, digest: str) -> None:
+        self._mover.expect(digest)
+
     def finish_upload(self, upload: Upload) -> bool:
         return self._mover.finish(upload)
 
@@ -120,6 +129,20 @@ class CloudBackend(Backend):
             self._stop_all(existing.values())
             raise _cancelled(name)
         return existing[name].id
+
+    def preview(self, submission: Submission) -> Mapping[str, str]:
+        try:
+            self.check(submission.spec)
+            submission, needed = launches.plan(submission, self._prepared)
+            scripts: dict[str, str] = {}
+            for launch in needed:
+                held = {name: PlatformSecret(launch.name, name) for name in launch.secret_values}
+                files, _ = self._request(submission, launch, held, scripts)
+                scripts = files | scripts
+        except Outage as error:
+            log.warning("The request is left out, as it holds ids that only the platform knows. %s", error)
+            scripts = request.job_files(submission, self._platform, *sites_of(submission.spec)[:1])
+        return scripts_among(scripts)
 
     def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
         uploads = [job for job in jobs if _is_upload(job)]
@@ -154,12 +177,21 @@ class CloudBackend(Backend):
             return Outputs()
         if (workload := self._observer.workload(job, fresh=True)) is None:
             self._delete_secrets(job.name)
-            return Outputs(trouble="the platform no longer knows the job.")
-        entry, info = self._observer.read_ending(workload), self._info(workload)
+            return _FORGOTTEN
+        outputs = self._outputs(workload)
+        info = outputs.info
         if info is None or info.secret_keys:
             self._delete_secrets(job.name)
-        if info and info.code_digest and entry.story.record.events.keys() & {"code_gone", "damaged_code"}:
+        if info and info.code_digest and outputs.record.events.keys() & {"code_gone", "damaged_code"}:
             self._mover.forget(info.code_digest)
+        return outputs
+
+    def read_run(self, job: JobRef) -> Outputs:
+        workload = self._observer.workload(job)
+        return self._outputs(workload) if workload else _FORGOTTEN
+
+    def _outputs(self, workload: Workload) -> Outputs:
+        entry, info = self._observer.read_ending(workload), self._info(workload)
         parts = {
             name: Outputs(part.result if entry.is_settled else b"", part.last_output(LOG_TAIL_BYTES))
             for name, part in list(entry.story.parts.items())
@@ -204,12 +236,10 @@ class CloudBackend(Backend):
         return Inventory([*runs, *uploads], [])
 
     def find_ended(self, name_or_id: str) -> StoredRun | None:
-        if name_or_id.startswith(names.JOB):
-            listed = self._platform.list(name_or_id)
-            found = next((each for each in listed if name_or_id in (each.name, each.id)), None)
-        else:
-            found = None
-        found = found or self._platform.get(name_or_id)
+        listed = self._platform.list(name_or_id) if name_or_id.startswith(names.JOB) else ()
+        found = next((each for each in listed if each.name == name_or_id), None) or self._platform.get(
+            name_or_id
+        )
         info = found and found.name.startswith(names.JOB) and self._info(found)
         return StoredRun(self._job_of(found), info, timedelta(0), False) if found and info else None
 
@@ -221,18 +251,25 @@ class CloudBackend(Backend):
 
     def _create(self, submission: Submission, launch: Launch, scripts: dict[str, str]) -> Workload:
         """`scripts` gathers the requests of a group, until its first workload shows them all."""
-        files = request.job_files(submission, self._platform, launch.site)
         values = launch.secret_values
-        held = {
-            **launch.spec.platform_secrets,
-            **(self._platform.put_secrets(launch.name, values) if values else {}),
-        }
-        wanted = request.job_request(submission, launch, files, held)
-        body = self._platform.preview(request.for_display(wanted))
-        scripts[f"request {launch.name}"] = json.dumps(body, indent=2)
+        held = self._platform.put_secrets(launch.name, values) if values else {}
+        files, wanted = self._request(submission, launch, held, scripts)
         if "run.json" in files:
             show_scripts(submission, files | scripts)
         return self._platform.create(wanted)
+
+    def _request(
+        self,
+        submission: Submission,
+        launch: Launch,
+        held: Mapping[str, PlatformSecret],
+        scripts: dict[str, str],
+    ) -> tuple[dict[str, str], WorkloadRequest]:
+        files = request.job_files(submission, self._platform, launch.site)
+        wanted = request.job_request(submission, launch, files, {**launch.spec.platform_secrets, **held})
+        body = self._platform.preview(request.for_display(wanted))
+        scripts[f"request {launch.name}"] = json.dumps(body, indent=2)
+        return files, wanted
 
     def _stop_all(self, workloads: Iterable[Workload]) -> None:
         for workload in workloads:

@@ -58,8 +58,11 @@ class LocalBackend(RunDirBackend):
         self._shell.check("type flock setsid >/dev/null", doing="find the programs of util-linux")
         return passed(f"Jobs run as {self._shell.label}.")
 
-    def check(self, spec: JobSpec) -> None:
-        super().check(spec)
+    def offline(self) -> "LocalBackend":
+        return self
+
+    def _check_settings(self, spec: JobSpec) -> None:
+        super()._check_settings(spec)
         tasks = sum((part.nodes or 1) * (part.tasks_per_node or 1) for part in spec.parts)
         if tasks * (_max_running(spec) if spec.array else 1) > MAX_TASKS:
             factors = f"nodes times tasks_per_node{' times max_running' if spec.array else ''}"

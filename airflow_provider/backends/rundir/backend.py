@@ -1,5 +1,6 @@
 """Everything about a run that needs no scheduler."""
 
+import copy
 import posixpath
 import shlex
 from abc import abstractmethod
@@ -24,11 +25,19 @@ from airflow_provider.backends.checkup import Check, Finding, passed
 from airflow_provider.backends.containers.checkup import container_check
 from airflow_provider.backends.containers.setup import Containers
 from airflow_provider.backends.rundir import arrays, fetching, inventory, reading
-from airflow_provider.backends.runner.files import archive, run_files, secret_files, show_scripts
+from airflow_provider.backends.rundir.offline import OfflineContainers, OfflineShell
+from airflow_provider.backends.runner.files import (
+    archive,
+    run_files,
+    scripts_among,
+    secret_files,
+    show_scripts,
+)
 from airflow_provider.backends.runner.render import render
 from airflow_provider.backends.shell.base import Reply, Shell, shell_path
 from airflow_provider.backends.store.code_store import CodeStore
 from airflow_provider.backends.store.scripts import CHECKOUT_CODE
+from airflow_provider.backends.visit.door import Door
 from airflow_provider.job.errors import CodeGone, GpuJobsError, InvalidJob, Outage, Refused
 from airflow_provider.job.identity import JobRef, Owner
 from airflow_provider.job.layout import Roots, RunLayout
@@ -92,12 +101,19 @@ class RunDirBackend(Backend):
         needs = tuple(check.name for check in own[:2])
         return [*own, root, container_check(self._containers, spec, images, needs)]
 
+    @property
+    def door(self) -> Door:
+        return Door(self._shell)
+
     def check(self, spec: JobSpec) -> None:
-        spec.check_launchers(self._containers.place)
-        self._containers.resolve(spec)
+        self._check_settings(spec)
         for directory in {part.code_dir for part in spec.parts if part.code_dir}:
             if self._shell.run(f"[[ -d {shell_path(directory)} ]]").exit_code:
                 raise InvalidJob(f"code_dir {directory} is no directory on {self._shell.label}. Correct it.")
+
+    def _check_settings(self, spec: JobSpec) -> None:
+        spec.check_launchers(self._containers.place)
+        self._containers.resolve(spec)
         if held := next(iter(spec.platform_secrets), None):
             raise InvalidJob(f"secrets[{held!r}] names a cloud's secret. Here it must be a Variable's key.")
 
@@ -116,10 +132,23 @@ class RunDirBackend(Backend):
         root = self._absolute(self._roots.checkpoint_root or f"{self._roots.root_dir}/checkpoints")
         return self._absolute(chosen or owner.checkpoint_path, start=root)
 
-    def submit(self, submission: Submission) -> str:
+    def offline(self) -> Backend:
+        twin, containers = copy.copy(self), self._containers
+        twin._shell = OfflineShell(self._shell.label)
+        twin._containers = OfflineContainers(containers.place, twin._shell, containers.settings)
+        return twin
+
+    def preview(self, submission: Submission) -> Mapping[str, str]:
+        self._check_settings(submission.spec)
+        return scripts_among(self._run_files(submission)[1])
+
+    def _run_files(self, submission: Submission) -> tuple[Submission, dict[str, str]]:
         submission = replace(submission, spec=self._containers.resolve(submission.spec))
         files = run_files(submission, self.job_script(submission), self.member_scripts(submission))
-        files |= self._more_files(submission)
+        return submission, files | self._more_files(submission)
+
+    def submit(self, submission: Submission) -> str:
+        submission, files = self._run_files(submission)
         show_scripts(submission, files)
         files |= secret_files(submission)
         reply = self._shell.run(self._submit_script(submission), [archive(files)], timeout=_SUBMIT_TIMEOUT)
@@ -146,9 +175,15 @@ class RunDirBackend(Backend):
             raise GpuJobsError(f"Could not mark {job.name} as cancelled: {marked.stderr.strip()}")
 
     def close_run(self, job: JobRef) -> Outputs:
+        return self._outputs(job, reading.CLOSE_RUN + reading.READ_RUN)
+
+    def read_run(self, job: JobRef) -> Outputs:
+        return self._outputs(job, reading.READ_RUN)
+
+    def _outputs(self, job: JobRef, steps: str) -> Outputs:
         if not job.run_dir:
             return Outputs()
-        script = f"run={shlex.quote(job.run_dir)}{reading.CLOSE_RUN}"
+        script = f"run={shlex.quote(job.run_dir)}{steps}"
         return reading.parse_outputs(self._shell.check(script, doing="read the job's result"))
 
     def read_spec(self, job: JobRef) -> bytes | None:

@@ -47,12 +47,16 @@ for i in "${!logs[@]}"; do
 done
 """
 
-# Prints a line about the run, then one with the result and the last output of the job and of each member.
-CLOSE_RUN = rf"""
+CLOSE_RUN = r"""
 cd "$run" 2>/dev/null || exit 0
-shopt -s nullglob
 rm -f secrets.sh members/*/secrets.sh
 touch state/closed
+"""
+
+# Prints a line about the run, then one with the result and the last output of the job and of each member.
+READ_RUN = rf"""
+cd "$run" 2>/dev/null || exit 0
+shopt -s nullglob
 field() {{ base64 -w0; printf ' '; }}
 field <run.json || printf ' '
 field <state/record

@@ -72,7 +72,12 @@ def show_scripts(submission: Submission, files: Mapping[str, str]) -> None:
     for name in shown:
         log.info("%s:\n%s", name, texts[name])
     log.info("::endgroup::")
-    submission.keep_scripts({name: text for name, text in texts.items() if _SCRIPT.fullmatch(name)})
+    submission.keep_scripts(scripts_among(texts))
+
+
+def scripts_among(files: Mapping[str, str]) -> dict[str, str]:
+    """Those that differ from job to job."""
+    return {name: text for name, text in files.items() if _SCRIPT.fullmatch(name)}
 
 
 def archive(files: Mapping[str, str]) -> bytes:

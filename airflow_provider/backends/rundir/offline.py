@@ -1,0 +1,28 @@
+"""Stand-ins for what only the cluster knows, so that a job's scripts can be shown without it."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+
+from airflow_provider.backends.containers.setup import Containers
+from airflow_provider.backends.shell.base import Link, Shell
+from airflow_provider.job.spec import JobSpec
+
+UNKNOWN_HOME = "/HOME"
+
+
+class OfflineShell(Shell):
+    def __init__(self, label: str) -> None:
+        self.label, self._home = label, UNKNOWN_HOME
+
+    def _open(self, timeout: float) -> AbstractContextManager[Link]:
+        raise AssertionError("A preview makes no call.")
+
+
+class OfflineContainers(Containers):
+    """Takes the first runtime that would be tried, and every path as present."""
+
+    def _find(self, names: tuple[str, ...]) -> str:
+        return names[0]
+
+    def _check_paths(self, parts: Sequence[JobSpec]) -> None:
+        pass

@@ -1,0 +1,46 @@
+"""Show what an Order would send."""
+
+from collections.abc import Sequence
+
+from airflow_provider.backends.base import Backend
+from airflow_provider.backends.rundir.offline import UNKNOWN_HOME
+from airflow_provider.cli.host import TerminalHost
+from airflow_provider.cli.output import answer, answer_json, say
+from airflow_provider.cli.place import Place
+from airflow_provider.lifecycle.order import Order
+from airflow_provider.lifecycle.staging import Pin
+from airflow_provider.lifecycle.submitter import Submitter
+from airflow_provider.packaging.entries import Entry
+from airflow_provider.packaging.staged import StagedCode
+from airflow_provider.packaging.wording import show_size
+
+
+class _OfflineHost(TerminalHost):
+    def connect(self, conn_id: str | None) -> Backend:
+        return self.place.backend.offline()
+
+
+def show_dry_run(place: Place, order: Order, name: str | None, *, as_json: bool) -> None:
+    host = _OfflineHost(place, name)
+    pin, entries = _code(host, order)
+    scripts = Submitter(order, host).preview(pin)
+    if any(f"{UNKNOWN_HOME}/" in text for text in scripts.values()):
+        say(f"{UNKNOWN_HOME} stands for your home directory on the cluster.")
+    if as_json:
+        files = [{"path": entry.path, "size": entry.size} for entry in entries]
+        answer_json({"scripts": scripts, "files": files, "code_digest": pin.digest})
+        return
+    for title, text in scripts.items():
+        answer(f"==> {title} <==\n{text.rstrip()}\n")
+    answer(f"==> files to ship: {len(entries)}, {show_size(sum(entry.size for entry in entries))} <==")
+    for entry in entries:
+        answer(entry.path)
+
+
+def _code(host: TerminalHost, order: Order) -> tuple[Pin, Sequence[Entry]]:
+    if order.code is None:
+        return Pin(), ()
+    if isinstance(order.code, StagedCode):
+        return Pin(order.code.digest, order.code.commits), ()
+    with host.snapshot(order.code, {}) as snapshot:
+        return Pin(snapshot.digest, snapshot.commits), snapshot.entries
