@@ -115,14 +115,13 @@ def parse_partitions(rows: Sequence[str]) -> dict[str, Partition]:
 def judge_partitions(
     known: Mapping[str, Partition], chosen: Sequence[str], named: Collection[str]
 ) -> Finding:
-    """Jobs go to `chosen`. A fault of one that is only `named` harms no job until that asks for it."""
+    """Jobs go to `chosen`. One that is only `named` may be down without harm to them."""
     names = list(dict.fromkeys((*chosen, *named)))
     troubles = {name: trouble for name in names if (trouble := _trouble(name, known))}
     message = " ".join(f"Partition {name!r} {trouble}" for name, trouble in troubles.items())
     usable = ", ".join(name for name, each in known.items() if not each.trouble) or "none"
     fix = f"Name another partition in the profile or the connection. In service: {usable}."
-    # sbatch refuses a list that holds an unknown name, and a job waits for the first of a list that is up.
-    if chosen and (set(chosen) - known.keys() or set(chosen) <= troubles.keys()):
+    if set(names) - known.keys() or (chosen and set(chosen) <= troubles.keys()):
         return Finding(Verdict.FAILED, message, fix)
     if not chosen:
         return Finding(

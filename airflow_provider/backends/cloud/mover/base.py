@@ -17,6 +17,9 @@ class Mover(Protocol):
     def has(self, digest: str) -> bool:
         """As far as is known without a workload."""
 
+    def expect(self, digest: str) -> None:
+        """A run had this snapshot, though another's ledger may be the only one to say so."""
+
     def forget(self, digest: str) -> None:
         """A job found this snapshot purged or damaged."""
 

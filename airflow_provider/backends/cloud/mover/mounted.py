@@ -26,6 +26,9 @@ class MountedMover:
     def has(self, digest: str) -> bool:
         return self._store().has(digest)
 
+    def expect(self, digest: str) -> None:
+        """The store itself is asked each time."""
+
     def forget(self, digest: str) -> None:
         """The store itself is asked each time."""
 

@@ -48,6 +48,9 @@ class WorkloadMover:
             self._seen_whole.add(digest)
         return digest in self._seen_whole
 
+    def expect(self, digest: str) -> None:
+        self._seen_whole.add(digest)
+
     def forget(self, digest: str) -> None:
         self._seen_whole.discard(digest)
         self.ledger.forget(digest)

@@ -1,0 +1,106 @@
+"""From a past run to a new job with its code and its settings."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from airflow_provider.backends.base import Backend, StoredRun
+from airflow_provider.cli.finding import all_runs, find_run
+from airflow_provider.cli.following import command_for, run_order
+from airflow_provider.cli.host import TerminalHost
+from airflow_provider.cli.output import answer, answer_json, say
+from airflow_provider.cli.place import Place
+from airflow_provider.cli.submitting import submit
+from airflow_provider.job.errors import PermanentError
+from airflow_provider.job.layout import RunInfo
+from airflow_provider.job.spec import FOR_THE_WATCHER, JobSpec
+from airflow_provider.job.status import JobStatus, State
+from airflow_provider.job.stored_spec import SPEC_FILE, NotRepeatable, read_spec
+from airflow_provider.lifecycle.order import Order
+from airflow_provider.lifecycle.outcome import job_result
+from airflow_provider.packaging.staged import StagedCode
+
+
+def rerun(place: Place, typed: str, *, follow: bool, resume: bool, as_json: bool) -> int:
+    """Returns the command's exit code."""
+    runs = all_runs(place.backend)
+    run = find_run(place.backend, typed, runs)
+    assert run.info
+    try:
+        spec, code = _stored_spec(place.backend, run), _stored_code(run.info)
+    except NotRepeatable as error:
+        raise PermanentError(f"{run.job.name} cannot be rerun: {error}") from None
+    if resume or spec.checkpoint_dir:
+        _check_free(place.backend, run.info.checkpoint_dir, runs)
+        say(f"It continues in the checkpoint directory {run.info.checkpoint_dir}.")
+        spec = replace(spec, checkpoint_dir=run.info.checkpoint_dir)
+    if code:
+        place.backend.expect_code(code.digest)
+    if keys := spec.variable_secrets:
+        say(f"Reading its secrets anew, by the keys {', '.join(sorted(set(keys.values())))}.")
+    host = TerminalHost(place, run.info.owner.task_id)
+    order = Order(place.address, _without_fetch(_independent(spec)), code)
+    if follow:
+        return run_order(host, order, as_json=as_json)
+    _submit_and_leave(host, order, as_json=as_json)
+    return 0
+
+
+def _stored_spec(backend: Backend, run: StoredRun) -> JobSpec:
+    if (text := backend.read_spec(run.job)) is None:
+        raise NotRepeatable(
+            f"it has no {SPEC_FILE}. An earlier release submitted it, or on a cloud its request had no room. "
+            "Clear its task in Airflow, or use `gpujobs run`."
+        )
+    return read_spec(text)
+
+
+def _stored_code(info: RunInfo) -> StagedCode | None:
+    if info.code_digest and not re.fullmatch(r"[0-9a-f]{64}", info.code_digest):
+        raise NotRepeatable("its run.json is damaged.")
+    return StagedCode(info.code_digest, info.commits) if info.code_digest else None
+
+
+def _check_free(backend: Backend, checkpoint_dir: str, runs: Sequence[StoredRun]) -> None:
+    users = [
+        run.job
+        for run in runs
+        if run.info and run.info.checkpoint_dir == checkpoint_dir and not run.is_closed
+    ]
+    for job, status in (backend.poll(users) if users else {}).items():
+        if status and status.state.is_live:
+            cancel = command_for("cancel", status.job_id or job.name)
+            raise PermanentError(
+                f"Job {status.job_id} is still {status.state}, and uses the checkpoint directory "
+                f"{checkpoint_dir}. Wait for it, or stop it: {cancel}"
+            )
+
+
+def _independent(spec: JobSpec) -> JobSpec:
+    """The jobs that it waited for may be forgotten, and their ids given to others."""
+    return replace(
+        spec,
+        depends_on_jobs=(),
+        sbatch={flag: value for flag, value in spec.sbatch.items() if flag != "dependency"},
+        members=tuple(replace(member, spec=_independent(member.spec)) for member in spec.members),
+    )
+
+
+def _without_fetch(spec: JobSpec) -> JobSpec:
+    """A job can write to its run directory, so nothing there may choose where this machine writes."""
+    if spec.fetch:
+        say("A rerun fetches no files. They stay where the job writes them.")
+    return replace(spec, fetch=(), fetch_to=None)
+
+
+def _submit_and_leave(host: TerminalHost, order: Order, *, as_json: bool) -> None:
+    """A detached order cannot hold `max_resumes` or `stall_timeout`, which also shape the job's scripts."""
+    if unused := [name for name in FOR_THE_WATCHER if getattr(order.spec, name)]:
+        say(f"Not acted on without --follow, as nothing watches the job: {', '.join(unused)}.")
+    submit(host, order)
+    state = host.load_state()
+    assert state
+    if as_json:
+        answer_json(job_result(state.job, JobStatus(State.PENDING), state.info))
+    else:
+        answer(str(state.job.job_id))
