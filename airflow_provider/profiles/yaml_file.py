@@ -30,9 +30,9 @@ def read_yaml(path: Path) -> dict[Any, Any]:
         content = _parse(data)
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise InvalidJob(f"The profile {path} is not valid YAML{_cause(error)}") from None
-    if not isinstance(content, dict | None):
+    if not (content and isinstance(content, dict)):
         raise InvalidJob(f"The profile {path} must hold keys and values, such as 'partition: batch'.")
-    return content or {}
+    return content
 
 
 def _parse(data: bytes) -> object:
@@ -83,7 +83,7 @@ def _cause(error: Exception) -> str:
     if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
         hint = "Indent with spaces, and quote a value that starts with {, * or @, or that holds ': '."
         is_syntax = error.context is not None or type(error) is not yaml.MarkedYAMLError
-        return f" at line {error.problem_mark.line + 1}: {error.problem}. {hint if is_syntax else ''}".strip()
+        return f" at line {error.problem_mark.line + 1}: {error.problem}. {hint if is_syntax else ''}".rstrip()
     if isinstance(error, yaml.reader.ReaderError):
         return f": {error.reason}, near byte {error.position}. Save it as UTF-8."
     return ": it is nested too deeply." if isinstance(error, RecursionError) else f": {error}."

@@ -87,9 +87,9 @@ def test_an_argument_beats_the_profile_however_it_is_spelled(spec_of, arguments,
 
 
 def test_a_partitions_ceilings_refuse_more(spec_of):
-    with pytest.raises(InvalidJob, match="asks for 40 CPUs on a node, and max_cpus .* allows 32 in batch"):
+    with pytest.raises(InvalidJob, match=r"asks for 40 CPUs on a node, and max_cpus .* allows 32 in batch"):
         spec_of(OLD, cpus_per_task=5, tasks_per_node=8)
-    with pytest.raises(InvalidJob, match="max_memory .* allows 8192M in batch"):
+    with pytest.raises(InvalidJob, match=r"max_memory .* allows 8192M in batch"):
         spec_of(OLD, memory="9G")
 
 
@@ -148,7 +148,7 @@ def test_containers_and_mounts(spec_of, monkeypatch):
     assert spec.mounts == (Mount("/data/x", "/b", read_only=True), Mount("/c", "/c"), Mount("/own", "/a"))
     for plain in (spec_of(text, image="none"), spec_of(text.replace("local", "none"), image="trainer")):
         assert (plain.image, plain.mounts) == (None, ())
-    with pytest.raises(InvalidJob, match="has no 'traner'. Did you mean 'trainer'"):
+    with pytest.raises(InvalidJob, match=r"has no 'traner'. Did you mean 'trainer'"):
         spec_of(text, image="traner")
 
 
@@ -159,7 +159,8 @@ def test_variables_are_copied_and_secrets_stay_out_of_the_job(load, monkeypatch)
     defaults = load("""
         executor: slurm
         containers:
-        env_vars: [DATABASE, DEBUG, UNSET_HERE, EMPTY=, "OPTS=a=b $$5", HOME_2=$BASE/x, MY_KEY=literal-key, OWN=1]
+        env_vars: [DATABASE, DEBUG, UNSET_HERE, EMPTY=, OWN=1,
+                   "OPTS=a=b $$5", HOME_2=$BASE/x, MY_KEY=literal-key]
         required_env_vars: [ONLY_IN_TASK]
     """)
 
@@ -179,7 +180,7 @@ def test_variables_are_copied_and_secrets_stay_out_of_the_job(load, monkeypatch)
     }
     assert not any(secret in repr((order, defaults)) for secret in ("hf_forwarded", "pw@db", "literal-key"))
     assert not job_order(load("executor: slurm"), {"command": "true"}).spec.secrets
-    with pytest.raises(InvalidJob, match="required_env_vars .* needs the variable ONLY_IN_TASK"):
+    with pytest.raises(InvalidJob, match=r"required_env_vars .* needs the variable ONLY_IN_TASK"):
         job_order(defaults, {"command": "true"})
 
 
@@ -204,12 +205,12 @@ def test_where_a_job_runs(load, monkeypatch):
     assert load("executor: lepton\nnemo_run_dir: /w").address == Address(
         "lepton_default", extras={"root_dir": "/w"}
     )
-    with pytest.raises(InvalidJob, match="executor of .* is local, and the connection has the type slurm"):
+    with pytest.raises(InvalidJob, match=r"executor of .* is local, and the connection has the type slurm"):
         load("executor: local", "cluster")
 
 
 def test_leptons_keys(spec_of):
-    text = "{executor: lepton, partition: pool, resource_shape: gpu.8x, resource_shape_cpu: cpu.small, account: a}"
+    text = "{executor: lepton, partition: pool, resource_shape: gpu.8x, resource_shape_cpu: cpu.small}"
 
     assert (spec_of(text).node_group, spec_of(text).resource_shape) == ("pool", "cpu.small")
     assert spec_of(text, gpus_per_node=8).resource_shape == "gpu.8x"

@@ -79,12 +79,13 @@ def test_data_keeps_its_types(spec_of):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("nodes: 1\nnodes: 2", "line 2: the key 'nodes' is there twice"),
+        ("nodes: 1\nnodes: 2", "YAML at line 2: the key 'nodes' is there twice"),
         ("nodes: 1\nNodes: 2", "nodes twice, in two spellings"),
         ("env_vars:\n\t- HF_TOKEN=hunter22", "line 2.*Indent with spaces"),
         ("mounts:\n  - {DATA}:/data", "line 2.*quote a value that starts with {"),
         ("account: café".encode("latin-1"), "Save it as UTF-8"),
         ("- a\n- b", "must hold keys and values"),
+        ("# nothing\n", "must hold keys and values"),
         ("configs: &a {x: *a}", "50 levels"),
         ("[" * 5000, "nested too deeply"),
         ("#" * 2**21, "larger than 1 MB"),
