@@ -13,6 +13,7 @@ from airflow_provider.backends.connection import ConnectionFields
 from airflow_provider.cli.main import main
 from airflow_provider.job.arguments import READERS, build_spec
 from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.launchers.names import launcher_named
 from airflow_provider.job.readiness import Readiness
 from airflow_provider.job.variables import JOB_VARIABLES, marked_names, member_variable
 from airflow_provider.packaging.sources import Source, check_code
@@ -66,7 +67,8 @@ def check_command_line(name, flag=None, value=None):
     options = {spelling: option for option in command.params for spelling in option.opts}
     assert flag in (None, *options)
     if value:
-        options[flag].type.convert(value, options[flag], None)
+        assert flag == "--launcher"
+        launcher_named(flag, value)
 
 
 def check_arguments(arguments, operator, conn_type):
@@ -130,9 +132,9 @@ def test_a_span_is_true(span, place):
         "member('a', command='b', ready=Port())",
         "gpujobs walk",
         "gpujobs run --num_gpus",
-        "gpujobs run --launcher ft",
+        "gpujobs run --launcher srun",
     ],
 )
 def test_a_false_span_fails(span):
-    with pytest.raises((AssertionError, InvalidJob, TypeError, click.BadParameter)):
+    with pytest.raises((AssertionError, InvalidJob, TypeError)):
         check(span)
