@@ -42,6 +42,9 @@ class Link(Protocol):
         Once bash no longer takes input, nothing counts as sent. That is not an error.
         """
 
+    def write(self, data: bytes) -> bool:
+        """Send all of `data`, while another thread collects output. False once bash takes no more."""
+
     def end_input(self) -> None: ...
 
 
@@ -71,6 +74,10 @@ class Shell(ABC):
             cause = reply.stderr.strip() or f"exit code {reply.exit_code}"
             raise GpuJobsError(f"Could not {doing} on {self.label}: {cause}")
         return reply.stdout
+
+    def link(self, timeout: float = 120) -> AbstractContextManager[Link]:
+        """A bash of one's own, for a talk that is more than a request and its reply."""
+        return self._open(timeout)
 
     @property
     def home(self) -> str:

@@ -79,6 +79,14 @@ class _ProcessLink:
         )
         return Traffic(sent, stdout, stderr, closed=not self._open_outputs)
 
+    def write(self, data: bytes) -> bool:
+        unsent = memoryview(data)
+        with suppress(ValueError, OSError):  # Another thread has closed it.
+            while unsent:
+                if _ready([], [self._stdin.fileno()], _EXIT_GRACE):
+                    unsent = unsent[self._write(unsent) :]
+        return not unsent
+
     def end_input(self) -> None:
         self._stdin.close()
 

@@ -102,6 +102,15 @@ class SshLink:
         self._received = bool(stdout or stderr)
         return Traffic(sent, stdout, stderr, closed)
 
+    def write(self, data: bytes) -> bool:
+        assert self._channel
+        self._channel.settimeout(None)
+        unsent = memoryview(data)
+        with suppress(*BROKEN):
+            while unsent and self.running and (sent := self._channel.send(bytes(unsent[:_PACKET_SIZE]))):
+                unsent = unsent[sent:]
+        return not unsent
+
     def end_input(self) -> None:
         assert self._channel
         with suppress(*BROKEN), self._watchdog.limit(self._timeout):

@@ -16,6 +16,7 @@ from airflow_provider.backends.shell.base import Shell
 from airflow_provider.backends.slurm import arrays, request, verdict
 from airflow_provider.backends.slurm.checkup import SlurmCheckup
 from airflow_provider.backends.slurm.commands import NOT_INSTALLED, Commands
+from airflow_provider.backends.slurm.door import SlurmDoor
 from airflow_provider.backends.slurm.refusals import submit_error
 from airflow_provider.backends.slurm.rows import Row, parse_accounting, parse_queue
 from airflow_provider.backends.slurm.settings import SlurmSettings
@@ -77,6 +78,10 @@ class SlurmBackend(RunDirBackend):
 
     def _own_checks(self, spec: JobSpec, partitions: Collection[str]) -> list[Check]:
         return SlurmCheckup(self._shell, self._settings).checks(spec, partitions)
+
+    @property
+    def door(self) -> SlurmDoor:
+        return SlurmDoor(self._shell, self._commands)
 
     def check_job(self, job: JobRef) -> None:
         if not re.fullmatch(r"[0-9]{1,10}([_+][0-9]{1,10})?", str(job.job_id)):

@@ -50,7 +50,7 @@ forget_settings() {
 class Commands:
     def __init__(self, settings: SlurmSettings) -> None:
         self._login_setup = settings.login_setup
-        self._clusters = f" --clusters={shlex.quote(settings.clusters)}" if settings.clusters else ""
+        self.clusters = f" --clusters={shlex.quote(settings.clusters)}" if settings.clusters else ""
 
     def version(self) -> str:
         return f"{self._find_slurm()}\nsinfo --version && {self._squeue('--noheader')} >/dev/null"
@@ -66,13 +66,13 @@ class Commands:
         if other_ids:
             # squeue fails for one unknown id, and not for a list that holds one.
             ids = shlex.quote(",".join([*other_ids, *other_ids]))
-            script += f"timeout 60 squeue{self._clusters} {options} --jobs={ids} || exit\n"
+            script += f"timeout 60 squeue{self.clusters} {options} --jobs={ids} || exit\n"
         return script
 
     def accounting(self, ids: Collection[str]) -> str:
         """Accounting may be absent, down or slow. Each of those gives no rows."""
         sacct = (
-            f"timeout 30 sacct{self._clusters} --duplicates --noheader --parsable2 "
+            f"timeout 30 sacct{self.clusters} --duplicates --noheader --parsable2 "
             f"--delimiter={SEPARATOR} --format={ACCOUNTING_FORMAT} --jobs={shlex.quote(','.join(ids))}"
         )
         # Accounting gives the number of whoever cancelled a job.
@@ -87,7 +87,7 @@ class Commands:
         """
 
     def cancel(self, ids: Collection[str]) -> str:
-        return f"{self._find_slurm()}\ntimeout 60 scancel{self._clusters} --quiet {shlex.join(ids)}"
+        return f"{self._find_slurm()}\ntimeout 60 scancel{self.clusters} --quiet {shlex.join(ids)}"
 
     def start_job(self, unset: Collection[str]) -> str:
         """The job inherits the environment of a login shell, as if the user had typed `sbatch`."""
@@ -97,14 +97,14 @@ start_job() {{
     {self.log_in()}
     unset {" ".join(unset)}
     cd "$directory" || return
-    answer=$(timeout --verbose 300 sbatch{self._clusters} --parsable job.sh </dev/null) || return
+    answer=$(timeout --verbose 300 sbatch{self.clusters} --parsable job.sh </dev/null) || return
     # The answer is "id" or "id;cluster". A site's wrapper may print more.
     [[ $'\\n'$answer$'\\n' =~ .*$'\\n'(Submitted\\ batch\\ job\\ )?([0-9]+)[\\;$'\\n'] ]] || return
     echo "${{BASH_REMATCH[2]}}"
 }}"""
 
     def _squeue(self, options: str) -> str:
-        return f'timeout 60 squeue{self._clusters} --user="$(id -un)" {options}'
+        return f'timeout 60 squeue{self.clusters} --user="$(id -un)" {options}'
 
     def _find_slurm(self, always_log_in: bool = False) -> str:
         log_in = "log_in" if always_log_in or self._login_setup else "type squeue &>/dev/null || log_in"

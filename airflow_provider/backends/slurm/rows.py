@@ -26,6 +26,8 @@ _ACCOUNTING_FIELDS = ("JobID", "State", "ExitCode", "ElapsedRaw", "NodeList", "A
 QUEUE_FORMAT = ",".join(f"{name}:{SEPARATOR}" for name in _QUEUE_FIELDS)
 ACCOUNTING_FORMAT = ",".join(_ACCOUNTING_FIELDS)
 _LAST_SIGNAL = 64
+# The name of a step in which someone looks into a job. What becomes of it says nothing of the job.
+VISIT_STEP = "gpujobs-visit"
 
 
 @dataclass(frozen=True)

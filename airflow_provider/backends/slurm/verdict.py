@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from airflow_provider.backends.slurm.rows import Row
+from airflow_provider.backends.slurm.rows import VISIT_STEP, Row
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.record import SECONDS_PER_HOUR, Record, describe_exit
 from airflow_provider.job.status import Cancellation, JobStatus, State
@@ -126,7 +126,8 @@ def _final(row: Row, record: Record, accounted: Sequence[Row], account: Row | No
 
 
 def _ran_out_of_memory(record: Record, accounted: Sequence[Row]) -> bool:
-    return "out_of_memory" in record.events or any(row.state == "OUT_OF_MEMORY" for row in accounted)
+    own = (row for row in accounted if row.name != VISIT_STEP)
+    return "out_of_memory" in record.events or any(row.state == "OUT_OF_MEMORY" for row in own)
 
 
 def _gpu_hours(runs: Sequence[Row], record: Record) -> float:

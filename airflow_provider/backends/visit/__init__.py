@@ -1,0 +1,1 @@
+"""The way into a running job, for a shell or a dev space."""

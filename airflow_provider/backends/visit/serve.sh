@@ -1,0 +1,94 @@
+# shellcheck shell=bash disable=SC2154
+# The far end of a line, on the job's node. `member` is empty, or the prefix of its events in `record`.
+
+await_task() {
+    local pause=0.1
+    until is_ready; do
+        [[ $(grep -E "^(start|end|${member}end) " "$record" | tail -n 1) == *end\ * ]] &&
+            { echo "It ended before it could be entered." >&2; exit; }
+        # Nothing is sent before the line opens, so this ends early only if the client has gone.
+        read -rt "$pause"
+        (( $? > 128 )) || exit
+        (( SECONDS < 3 )) || pause=1
+    done
+}
+
+# Without a scheduler, only the job itself knows how many nodes it has.
+check_rank() {
+    local node=node0
+    (( rank )) || return 0
+    await_task
+    # shellcheck disable=SC2016
+    enter bash -c '(( $0 < NNODES )) || ! echo "The job has no node $0. It has $NNODES, which count from 0."' \
+        "$rank" >&2 </dev/null || exit
+}
+
+# Passes on the client's input, which comes as `data SIZE` with those bytes, `size ROWS COLUMNS` and `end`.
+take_input() {
+    local kind first second
+    while read -r kind first second; do
+        case $kind in
+            data) head -c "$first" || break ;;
+            size) stty -F "$terminal" rows "$first" cols "$second" ;;
+            end) break ;;
+        esac
+    done
+}
+
+# attend SIGNAL PROGRAM...: runs it on the client's input. Once the client has gone, it gets the signal.
+attend() (
+    local leader=$BASHPID signal=$1
+    exec setsid "${@:2}" < <(
+        exec 2>/dev/null
+        [[ $told ]] && read -rt 60 -u "$told" terminal
+        take_input
+        exec >/dev/null
+        cat
+        kill -s "$signal" -- "-$leader"
+    )
+)
+
+entering() { declare -p run_dir scripts node; declare -f find_task become has_engine in_engine find_way_in enter; }
+
+# serve_terminal TERM ROWS COLUMNS [COMMAND...]
+serve_terminal() {
+    local told
+    type script &>/dev/null || { echo "A terminal needs the program script, of util-linux, on $node." >&2; exit; }
+    exec {told}<> <(:)
+    open_line
+    # As `script` dies its terminal hangs up, which every shell understands.
+    TERM=$1 SHELL=$BASH attend KILL script --quiet --flush --return --command "
+        $(entering)
+        stty rows $2 cols $3; tty >&$told; exec $told>&-
+        trap : INT QUIT
+        enter $( (( $# > 3 )) && printf '%q ' "${@:4}")" /dev/null
+    end_line $?
+}
+
+# serve_pipes [COMMAND...]
+serve_pipes() {
+    local told=''
+    open_line
+    # srun --unbuffered makes a terminal of standard output.
+    attend TERM bash -c "$(entering); enter \"\$@\"" bash "$@" | cat
+    end_line "${PIPESTATUS[0]}"
+}
+
+# Joins the line to the dev space's SSH server.
+serve_ssh() {
+    local port server
+    read -r port <"$run_dir/dev/port" && exec {server}<>"/dev/tcp/127.0.0.1/$port" || exit
+    open_line
+    cat <&"$server" &
+    local reader=$!
+    (cat >&"$server"; kill "$reader") <&0 &>/dev/null &
+    wait "$reader" 2>/dev/null
+    end_line 0
+}
+
+# Tells who may log in to the dev space, and its host key.
+describe_dev() {
+    open_line
+    id -un && cat "$run_dir/dev/host_key.pub"
+    end_line $?
+}
