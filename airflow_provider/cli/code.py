@@ -51,7 +51,8 @@ def _this_directory() -> LocalCode | None:
 
 
 def _without_ignored(path: Path) -> LocalCode:
-    top = (Path.cwd() / path).resolve()
+    if not (top := path.resolve()).exists():
+        raise InvalidJob(f"--code is {str(path)!r}, which does not exist.")
     if not (top.is_dir() and any((each / ".git").exists() for each in (top, *top.parents))):
         return LocalCode(path)
     ordinary = Selection()

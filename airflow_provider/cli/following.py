@@ -105,7 +105,7 @@ def _follow_order(host: TerminalHost, order: Order, step: Step, stream: BinaryIO
             logs = [] if host.load_staging() else logs_of(state.job, state.info)
             ending = follow(backend, step, LogCopier(backend, logs, stream))
             step = _past_outages(lifecycle, ending, order.poll_interval)
-    except (KeyboardInterrupt, BrokenPipeError):
+    except (KeyboardInterrupt, OSError):
         job = host.job.job_id or host.job.name
         say(f"\nJob {job} is left as it is. To stop it: {command_for('cancel', job)}")
         raise

@@ -27,7 +27,9 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except GpuJobsError as error:
+        except BrokenPipeError:
+            raise  # click leaves quietly.
+        except (GpuJobsError, OSError) as error:
             raise click.ClickException(str(error)) from None
         except KeyboardInterrupt:
             sys.exit(INTERRUPTED)

@@ -107,6 +107,8 @@ def _withdraw(host: TerminalHost) -> None:
 def _cancel(host: TerminalHost, job: JobRef) -> None:
     try:
         host.place.backend.cancel(job, _GIVEN_UP)
+        if (state := host.load_state()) and state.job == job and state.info.secret_keys:
+            host.place.backend.close_run(job)
     except (GpuJobsError, KeyboardInterrupt):
         say(f"The job may exist, and could not be cancelled. See to it with: gpujobs cancel {job.name}")
     else:

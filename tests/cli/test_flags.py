@@ -1,5 +1,6 @@
 """Which words are whose, and which files are shipped."""
 
+import re
 import subprocess
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 from airflow_provider.cli.code import choose_code
 from airflow_provider.cli.job_command import Split, split_words
+from airflow_provider.cli.main import main
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.packaging.snapshot import take_snapshot
 from airflow_provider.packaging.sources import GitCode, LocalCode
@@ -91,3 +93,10 @@ def test_flags_win_over_the_profiles_code(project):
     assert choose_code({"no_code": True}, theirs, False) is None
     with pytest.raises(click.UsageError, match="--code and --ref"):
         choose_code({"code": ".", "ref": "v2"}, theirs, False)
+
+
+@pytest.mark.parametrize("name", ["run", "list", "status", "logs", "cancel", "clean"])
+def test_the_manual_names_every_flag(name):
+    manual = (Path(__file__).parents[2] / "docs/cli.md").read_text()
+    flags = [each.opts[0] for each in main.get_command(None, name).params if isinstance(each, click.Option)]
+    assert flags and [flag for flag in flags if not re.search(f"`{flag}[` ]", manual)] == []

@@ -93,7 +93,7 @@ def test_clean_removes_what_nobody_can_still_need(gpujobs, profile, connection, 
     uncollected.start("true"), collected.run("true")
     (gpujobs.cwd / "file").write_text("only this run's")
     own = gpujobs.json("run", "--follow", "--cmd", 'touch "$JOB_CHECKPOINT_DIR/last"')
-    queued = gpujobs.json("run", "--no-code", "--partition", "down", "true")
+    queued = gpujobs.json("run", "--no-code", "--secret", "HOME", "--partition", "down", "true")
     wait_until(lambda: not uncollected.status.state.is_live)
     make_old(root_dir)
     fresh.run("true")
@@ -115,7 +115,9 @@ def test_clean_removes_what_nobody_can_still_need(gpujobs, profile, connection, 
     )
     # One unknown job keeps all from being cancelled.
     assert "There is no job" in gpujobs("cancel", queued["job_id"], own["job_id"], code=1).stderr
+    assert (secrets := Path(queued["run_dir"], "secrets.sh")).exists()
     assert gpujobs.json("cancel", queued["job_id"])[0]["was"] == "pending"
+    assert not secrets.exists()
 
 
 def test_a_cloud_through_an_airflow_connection(gpujobs):

@@ -13,6 +13,9 @@ from pathlib import Path
 import pexpect
 import pytest
 
+from airflow_provider.cli.logs import logs_of
+from airflow_provider.job.identity import JobRef, Owner
+from airflow_provider.job.layout import MemberInfo, RunInfo
 from harness.machine import free_port
 from harness.waiting import wait_until
 
@@ -259,3 +262,15 @@ def test_what_airflow_logs_stays_out_of_the_answer(gpujobs):
     env = {**gpujobs.env, "AIRFLOW_CONN_HERE": '{"conn_type": "gpujobs_local"}'}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True, check=True)
     assert done.stdout == "" and "a library's warning" in done.stderr
+
+
+def test_with_a_sandbox_the_job_is_a_group_whose_log_is_that_of_main(gpujobs, connection):
+    gpujobs.use(connection, containers={"skills": "skills:1", "sandbox": "sandbox:1"})
+    scripts = gpujobs.json("run", "--dry-run", "--with_sandbox", "--container", "skills", "--cmd", "ls")[
+        "scripts"
+    ]
+    assert "skills:1" in scripts["members/main/container.sh"]
+    assert "sandbox:1" in scripts["members/sandbox/container.sh"]
+
+    info = RunInfo(Owner("", "", "", ""), 0, "", members=(MemberInfo("main"), MemberInfo("sandbox")))
+    assert [(log.member, log.label) for log in logs_of(JobRef("/run"), info)] == [("main", "")]

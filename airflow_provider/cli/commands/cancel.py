@@ -13,7 +13,7 @@ def command(jobs: tuple[str, ...], profile: str | None, conn_id: str | None, as_
 
     JOB is an id, a name, the start of a name, or a run directory.
     """
-    from airflow_provider.cli.describing import poll, show_task, summary
+    from airflow_provider.cli.describing import info_of, poll, show_task, summary
     from airflow_provider.cli.finding import all_runs, find_run
     from airflow_provider.cli.place import Place
     from airflow_provider.job.status import Cancellation, State
@@ -28,6 +28,9 @@ def command(jobs: tuple[str, ...], profile: str | None, conn_id: str | None, as_
         if may_run:
             backend.cancel(run.job, Cancellation("it was cancelled with gpujobs"))
         told = summary(run, status)
+        if status.state is State.PENDING and not told["task"] and info_of(run).secret_keys:
+            # A job removes its own secrets, and this one will never start.
+            backend.close_run(run.job)
         rows.append(
             {"job_id": told["job_id"], "name": told["name"], "was": told["state"], "cancelled": may_run}
         )
