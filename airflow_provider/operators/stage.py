@@ -58,5 +58,5 @@ class StageCodeOperator(SteppingOperator):
 
         code = check_code(self.code)
         arguments = {name: getattr(self, name) for name in self.template_fields}
-        order = job_order(self._defaults, {**arguments, "command": "true"})
+        order = job_order(self._defaults.for_staging(), {**arguments, "command": "true"})
         return StageOnly(order, code, host, host.base_dir)

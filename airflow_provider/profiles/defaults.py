@@ -1,7 +1,7 @@
 """Fill a job's arguments from a profile."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -34,6 +34,20 @@ _VERBATIM = (
 )
 # These depend on the rest of the job.
 _LATER = ("partition", "resource_shape", "mounts", "env", "secrets")
+# These say where a cloud's data mover runs.
+_OF_THE_MOVER = (
+    "project",
+    "node_pools",
+    "node_group",
+    "partition",
+    "node_reservation",
+    "reservation_id",
+    "image_pull_secrets",
+    "mounts",
+    "custom_spec",
+)
+# As defaults, these are for the jobs that have the other argument.
+_ONLY_WITH = {"fetch_to": "fetch", "max_running": "array", "max_failed": "array"}
 
 
 @dataclass(frozen=True)
@@ -72,6 +86,17 @@ class Defaults:
             return environment.secret_of(self.settings, key)
         return None
 
+    def for_staging(self) -> Self:
+        """Without the keys that only a job needs, which may be unfilled."""
+        if not self.settings:
+            return self
+        keys = ("poll_interval", *(_OF_THE_MOVER if self.is_cloud else ()))
+        values = {key: value for key, value in self.settings.values.items() if key in keys}
+        return replace(self, settings=replace(self.settings, values=values))
+
+    def poll_interval(self) -> object:
+        return self.settings.text("poll_interval") if self.settings else None
+
     def fill(self, arguments: Arguments, *, detached: bool = False) -> dict[str, Any]:
         return self.placed(self.general(arguments, detached=detached))
 
@@ -80,19 +105,25 @@ class Defaults:
         if not (settings := self.settings):
             return dict(arguments)
         arguments = given(arguments)
-        above = layered(partitions.extra_flags(settings), arguments) if self.is_slurm else arguments
-        # Only a key that the task leaves open may complain of its placeholder.
-        needed = (key for key in ARGUMENTS if key in settings and key not in replaced_by(above))
+        above = layered(partitions.flags_in_environment(), arguments) if self.is_slurm else arguments
+        below = partitions.flags_in_file(settings) if self.is_slurm else {}
+        # Only a key that is left open may complain of its placeholder.
+        # NeMo-Skills demands an account, and lets extra_sbatch_args overrule it.
+        taken = replaced_by(above) | (below.keys() & {"account"})
+        needed = (key for key in ARGUMENTS if key in settings and key not in taken)
         own = {key: _argument(settings, key) for key in needed if self._applies(key, detached)}
         named = (arguments.get(name) for name in ("env", "secrets"))
         overridden = {name for each in named if isinstance(each, Mapping) for name in each}
-        return layered({**own, **environment.environment_of(settings, overridden)}, above)
+        job = layered(layered(below, own | environment.environment_of(settings, overridden)), above)
+        idle = {name for name, partner in _ONLY_WITH.items() if partner not in job and name not in arguments}
+        return {name: value for name, value in job.items() if name not in idle}
 
     def placed(self, job: Arguments) -> dict[str, Any]:
         """With the defaults that depend on what the job asks for."""
         if not (settings := self.settings):
             return dict(job)
-        job = self.contained(job)
+        image = self.image(job.get("image"))
+        job = {**job, "image": image, "mounts": self.mounts(image, job.get("mounts"))}
         if self.is_slurm:
             default_partition = self.connection.line("partition")
             job = layered(partitions.placement(settings, job, default_partition), job)
@@ -101,14 +132,15 @@ class Defaults:
             job = layered(_on_lepton(settings, job), job)
         return job
 
-    def contained(self, job: Arguments) -> dict[str, Any]:
-        if not (settings := self.settings):
-            return dict(job)
-        job = {**job, "image": images.image_of(settings, job.get("image"))}
-        if reach.executor_of(settings) == "none":
-            return {**job, "mounts": None}
-        has_container = job["image"] or self.is_cloud
-        return layered({"mounts": images.mounts_of(settings) or None}, job) if has_container else job
+    def image(self, asked: object) -> object:
+        return images.image_of(self.settings, asked) if self.settings else asked
+
+    def mounts(self, image: object, own: object) -> object:
+        if self.settings and reach.executor_of(self.settings) == "none":
+            return None
+        if not (self.settings and (image or self.is_cloud)):
+            return own
+        return layered({"mounts": images.mounts_of(self.settings) or None}, {"mounts": own}).get("mounts")
 
     @property
     def backend(self) -> str:

@@ -58,14 +58,14 @@ def _variables(settings: Settings, is_wanted: Callable[[str], bool]) -> dict[str
     is_of_skills = "executor" in settings and "containers" in settings.values
     unasked = FORWARDED_KEYS if settings.is_on("forward_keys", default=is_of_skills) else ()
     found = [_copied(name) for name in unasked if is_wanted(name) and os.environ.get(name)]
-    for key in ("env_vars", "required_env_vars"):
+    for key in ("required_env_vars", "env_vars"):
         for name, text in _entries(settings, key):
             if is_wanted(name) and (variable := _read(settings, key, name, text)):
                 found.append(variable)
     own = settings.section("env")
     for name, value in own.values.items():
         if is_wanted(name) and value is not None:
-            own.check_whole(name, text := parse_text(own.label(name), value))
+            own.check_parts(name, text := parse_text(own.label(name), value))
             found.append(_Variable(name, text, _is_secret([name], text)))
     return {each.name: each for each in found}
 
@@ -90,7 +90,7 @@ def _read(settings: Settings, key: str, name: str, text: str | None) -> _Variabl
         if name not in os.environ and key == "required_env_vars":
             raise InvalidJob(f"{settings.label(key)} needs the variable {name}, which is not set. Set it.")
         return _copied(name) if name in os.environ else None
-    settings.check_whole(f"{key}.{name}", text)
+    settings.check_parts(f"{key}.{name}", text)
     value = expanded(settings.label(f"{key}.{name}"), text)
     sources = variables_in(text)
     is_secret = _is_secret([name, *sources], value) or any(

@@ -23,7 +23,8 @@ def image_of(settings: Settings, asked: object) -> str | None:
     if name.lower() == NO_IMAGE or executor_of(settings) == "none":
         return None
     if name not in containers.values:
-        if near := difflib.get_close_matches(name, containers.values, n=1, cutoff=0.8):
+        is_bare = not re.search(r"[:/#@.]", name)
+        if is_bare and (near := difflib.get_close_matches(name, containers.values, n=1, cutoff=0.8)):
             raise InvalidJob(
                 f"{settings.label('containers')} has no {name!r}. Did you mean {near[0]!r}? "
                 f"For an image of that name, write '{name}:latest'."

@@ -54,7 +54,7 @@ def known_settings(given: Mapping[str, Any], where: str) -> dict[str, Any]:
 def known_keys(given: Mapping[Any, Any], known: Collection[str], where: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in given.items():
-        name = re.sub(r"[\s-]+", "_", str(key).strip().lower())
+        name = normal_key(key)
         if name in found:
             raise InvalidJob(f"{where} has the key {name} twice, in two spellings. Keep one.")
         if name in known:
@@ -62,6 +62,10 @@ def known_keys(given: Mapping[Any, Any], known: Collection[str], where: str) -> 
         elif not name.startswith(("_", ".", "x_")):  # Such keys hold YAML's anchors.
             log.warning("%s has the unknown key %r, which is ignored.%s", where, key, _advice(name, known))
     return found
+
+
+def normal_key(key: object) -> str:
+    return re.sub(r"[\s-]+", "_", str(key).strip().lower())
 
 
 def _advice(name: str, known: Collection[str]) -> str:

@@ -42,6 +42,8 @@ def flags_of(arguments: Arguments, name: str = "sbatch") -> dict[str, Any]:
 def replaced_by(upper: Arguments) -> set[str]:
     """The arguments of a lower layer of which nothing is left."""
     others = {ARGUMENT_FOR_FLAG.get(flag) for flag in _flags_said(upper)} | set(map(_RIVALS.get, upper))
+    if "gpu" in str(flags_of(upper).get("gres")):
+        others.add("gpus_per_node")
     return (upper.keys() - _MERGED) | set(filter(None, others))
 
 

@@ -18,8 +18,6 @@ from airflow_provider.profiles.yaml_file import read_yaml
 
 MAX_FILES = 20
 
-_EMPTY = object()
-
 
 @dataclass(frozen=True)
 class _Layer:
@@ -37,12 +35,12 @@ def load_settings(reference: object, base_dir: Path) -> Settings:
 def _load(reference: object, directory: Path, opened: tuple[Path, ...]) -> _Layer:
     if isinstance(reference, Profile):
         where = f"The profile {opened[-1]}" if opened else "The profile"
-        own = known_settings(reference.settings, where)
-        extends = own.pop("extends", _EMPTY)
-        base = reference.base if extends is _EMPTY else extends
+        known = known_settings(reference.settings, where)
+        base = known.pop("extends", None) or reference.base
         below = _Layer(files=opened) if is_blank(base) else _load(base, directory, opened)
-        empty = {key: below.values.get(key, {}) for key, value in own.items() if value is _EMPTY}
-        return _Layer(merged(below.values, own | empty), below.files)
+        # An empty section removes nothing.
+        own = {key: value for key, value in known.items() if value != {} or key not in below.values}
+        return _Layer(merged(below.values, own), below.files)
     if not isinstance(reference, str | os.PathLike):
         raise InvalidJob(
             f"profile must be a Profile, or name a file such as 'cluster.yaml' or 'profiles.py:big', "
@@ -51,11 +49,8 @@ def _load(reference: object, directory: Path, opened: tuple[Path, ...]) -> _Laye
     path, name = _locate(expanded("profile", str(reference).strip()), directory)
     if len(opened) >= MAX_FILES:
         raise InvalidJob(f"The profile {path} extends itself, or more than {MAX_FILES} files. Check extends.")
-    if path.suffix == ".py":
-        return _load(read_python(path, name), path.parent, (*opened, path))
-    # A key with only comments beneath it is an empty section, and removes nothing.
-    content = {str(key): _EMPTY if value is None else value for key, value in read_yaml(path).items()}
-    return _load(Profile(**content), path.parent, (*opened, path))
+    profile = read_python(path, name) if path.suffix == ".py" else Profile(**read_yaml(path))
+    return _load(profile, path.parent, (*opened, path))
 
 
 def _locate(text: str, directory: Path) -> tuple[Path, str]:

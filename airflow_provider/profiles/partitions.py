@@ -19,16 +19,17 @@ _EXTRA_VARIABLE = "EXTRA_SBATCH_ARGS"
 _HEADER_LINE = re.compile(r"^\s*#SBATCH\s+(.+)", re.MULTILINE)
 
 
-def extra_flags(settings: Settings) -> dict[str, Any]:
-    """As arguments. Each source beats those before it."""
+def flags_in_file(settings: Settings) -> dict[str, Any]:
+    """As arguments."""
     mail = {name: settings.text(name) for name in ("mail_type", "mail_user") if name in settings}
     has_no_gres = settings.is_on("disable_gpus_per_node")
     arguments = {"sbatch": mail | ({"gpus-per-node": False} if has_no_gres else {})}
-    from_file = read_sbatch_words(settings.label("extra_sbatch_args"), settings.words("extra_sbatch_args"))
-    from_shell = read_sbatch_words(
-        _EXTRA_VARIABLE, split(_EXTRA_VARIABLE, os.environ.get(_EXTRA_VARIABLE, ""))
-    )
-    return layered(layered(arguments, from_file), from_shell)
+    words = settings.words("extra_sbatch_args")
+    return layered(arguments, read_sbatch_words(settings.label("extra_sbatch_args"), words))
+
+
+def flags_in_environment() -> dict[str, Any]:
+    return read_sbatch_words(_EXTRA_VARIABLE, split(_EXTRA_VARIABLE, os.environ.get(_EXTRA_VARIABLE, "")))
 
 
 def placement(settings: Settings, job: Arguments, default_partition: str | None) -> dict[str, Any]:
@@ -122,7 +123,7 @@ def _header(settings: Settings, job: Arguments) -> dict[str, Any]:
         word
         for line in lines
         if not re.search(r"\{\w+\}|gpus-per-node=0", line)
-        for word in split(label, line)
+        for word in split(label, line, comments=True)
     ]
     has_own_gpus = "gpus-per-node" not in header
     return layered(

@@ -6,13 +6,28 @@ import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from subprocess import SubprocessError
 
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.profiles.profile import Profile
 
 DEFAULT_NAME = "profile"
 
-_MISTAKES = (AttributeError, ImportError, LookupError, NameError, OSError, SyntaxError, TypeError, ValueError)
+_MISTAKES = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    ImportError,
+    LookupError,
+    NameError,
+    OSError,
+    RuntimeError,
+    SubprocessError,
+    SyntaxError,
+    SystemExit,
+    TypeError,
+    ValueError,
+)
 
 
 def read_python(path: Path, name: str) -> Profile:

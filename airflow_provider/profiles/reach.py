@@ -1,6 +1,8 @@
 """What a profile says about where its jobs run."""
 
+import json
 import os
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +19,7 @@ _TYPE_FOR_EXECUTOR = {
 }
 _NEEDS_NO_LOGIN = ("slurm", LOCAL_TYPE)
 # An address is stored in Airflow's database.
-_SECRET_EXTRAS = ("password", "private_key", "private_key_passphrase")
+_SECRET_EXTRA = re.compile(r"passw|passphrase|private.key|token$|secret$", re.IGNORECASE)
 _SHELL_EXTRAS = ("login_setup", "proxy_command", "dashboard_url")
 
 
@@ -84,13 +86,15 @@ def _through_tunnel(settings: Settings, address: Address) -> Address:
 
 
 def _extras(settings: Settings, has_connection: bool) -> dict[str, Any]:
-    tunnel, own = settings.section("ssh_tunnel"), settings.section("connection")
-    if secret := next((name for name in _SECRET_EXTRAS if name in own), None):
+    own = settings.section("connection")
+    # A profile that was switched to another executor may still describe its cluster.
+    tunnel = settings.section("ssh_tunnel") if executor_of(settings) == "slurm" else Settings()
+    if secret := next((name for name in own.values if name in own and _SECRET_EXTRA.search(name)), None):
         raise InvalidJob(
             f"{own.label(secret)} is a secret. Keep it in an Airflow connection, and set conn_id."
         )
     extras = {
-        "root_dir": None if "root_dir" in own else _root_dir(settings, has_connection),
+        "root_dir": None if "root_dir" in own else _root_dir(settings, tunnel, has_connection),
         "login_setup": tunnel.verbatim("pre_command"),
         "docker_command": settings.text("docker_cmd"),
         "mover_shape": settings.text("resource_shape_cpu"),
@@ -100,15 +104,14 @@ def _extras(settings: Settings, has_connection: bool) -> dict[str, Any]:
 
 
 def _extra(own: Settings, name: str) -> Any:
-    return (
-        own.text(name)
-        if isinstance(own.values[name], str | os.PathLike) and name not in _SHELL_EXTRAS
-        else own.verbatim(name)
-    )
+    if isinstance(own.values[name], str | os.PathLike) and name not in _SHELL_EXTRAS:
+        return own.text(name)
+    # An address is JSON, and a profile in Python may hold a timedelta or a Path.
+    return json.loads(json.dumps(own.verbatim(name), default=str))
 
 
-def _root_dir(settings: Settings, has_connection: bool) -> str | None:
-    places = ((settings.section("ssh_tunnel"), "job_dir"), (settings, "job_dir"), (settings, "nemo_run_dir"))
+def _root_dir(settings: Settings, tunnel: Settings, has_connection: bool) -> str | None:
+    places = ((tunnel, "job_dir"), (settings, "job_dir"), (settings, "nemo_run_dir"))
     for section, key in places:
         if key in section and not (has_connection and section.is_placeholder(key)):
             return section.text(key)

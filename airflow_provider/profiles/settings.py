@@ -12,7 +12,8 @@ from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.values import is_blank, parse_bool, parse_text
 from airflow_provider.job.variables import unseal
 
-_PLACEHOLDER = re.compile(r"\?\?\?|<(?!job_var:)[^<>]+>")
+# A tokenizer's <|end|> or </s> is none.
+_PLACEHOLDER = re.compile(r"\?\?\?|<(?!job_var:|[|/])[^<>]+>")
 _VARIABLE = re.compile(r"\$(?:\$|\{([A-Za-z_]\w*)\}|([A-Za-z_]\w*))", re.ASCII)
 
 
@@ -73,6 +74,11 @@ class Settings:
             self.check_whole(key, placeholder[0])
         return expanded(self.label(key), text)
 
+    def check_parts(self, key: str, text: str) -> None:
+        """For free text, where only a whole step of a path can be told for a placeholder."""
+        for part in text.split("/"):
+            self.check_whole(key, part)
+
     def check_whole(self, key: str, text: str) -> None:
         if _PLACEHOLDER.fullmatch(text.strip()):
             raise InvalidJob(f"{self.label(key)} still holds the placeholder {text.strip()}. Fill it in.")
@@ -95,8 +101,8 @@ def variables_in(text: str) -> list[str]:
     return [braced or bare for braced, bare in _VARIABLE.findall(text) if braced or bare]
 
 
-def split(field: str, text: str) -> list[str]:
+def split(field: str, text: str, comments: bool = False) -> list[str]:
     try:
-        return shlex.split(text)
+        return shlex.split(text, comments)
     except ValueError as error:
         raise InvalidJob(f"{field} cannot be split into words: {error}.") from None

@@ -17,7 +17,7 @@ from airflow_provider.job.errors import GpuJobsError, Outage
 from airflow_provider.job.identity import JobRef, parse_job
 from airflow_provider.job.result import JobFailed, JobResult
 from airflow_provider.job.status import JobStatus, State
-from airflow_provider.job.values import parse_bool, parse_poll_interval
+from airflow_provider.job.values import is_blank, parse_bool, parse_poll_interval
 from airflow_provider.profiles.profile import Reference
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class JobSensor(BaseSensorOperator):
         conn_id: str | None = None,
         profile: Reference | None = None,
         deferrable: bool | str = True,
-        poll_interval: timedelta | str | float = 10,
+        poll_interval: timedelta | str | float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -77,7 +77,8 @@ class JobSensor(BaseSensorOperator):
         defaults = defaults_of(self, self.profile, self.conn_id)
         job, backend = parse_job("job", self.job), connect(defaults.address.text)
         backend.check_job(job)
-        watch = Watch(defaults.address.text, job, parse_poll_interval("poll_interval", self.poll_interval))
+        interval = defaults.poll_interval() if is_blank(self.poll_interval) else self.poll_interval
+        watch = Watch(defaults.address.text, job, parse_poll_interval("poll_interval", interval))
         timeout = min(timedelta(seconds=self.timeout), self.execution_timeout or timedelta.max)
         waiting = Waiting(JOB_TRIGGER if parse_bool("deferrable", self.deferrable) else None, timeout)
         ending: Ending | None = read_ending(event) or Ending(job, _final_status(backend, job))

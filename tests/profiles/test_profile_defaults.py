@@ -86,6 +86,24 @@ def test_an_argument_beats_the_profile_however_it_is_spelled(spec_of, arguments,
     assert {name: found.get(name) for name in flags} == flags
 
 
+def test_a_copy_beats_the_flags_of_its_file(load, spec_of):
+    load(OLD.replace("- --mem=0", "- --mem=0 -A other"))
+    copy = Profile("cluster.yaml", memory="1G", gpus_per_node=8, sbatch={"exclusive": False})
+
+    flags = sbatch(spec_of(profile=copy, sbatch={"gres": "gpu:2"}))
+
+    assert (flags["mem"], flags["exclusive"], flags["account"]) == ("1024M", False, "other")
+    assert "gpus-per-node" not in flags
+
+
+def test_a_default_waits_for_the_argument_that_it_goes_with(spec_of):
+    text = "{fetch_to: /out, max_running: 2}"
+
+    plain, using = spec_of(text), spec_of(text, fetch="*.json", array="0-3")
+
+    assert (plain.fetch_to, plain.max_running, using.fetch_to, using.max_running) == (None, None, "/out", 2)
+
+
 def test_a_partitions_ceilings_refuse_more(spec_of):
     with pytest.raises(InvalidJob, match=r"asks for 40 CPUs on a node, and max_cpus .* allows 32 in batch"):
         spec_of(OLD, cpus_per_task=5, tasks_per_node=8)
@@ -106,7 +124,7 @@ def test_the_current_formats_queue_keys(spec_of):
 
 def test_a_header_gives_its_own_flags(spec_of):
     header = (
-        "slurm_header: |\n  #SBATCH -A {account}\n  #SBATCH --gres=gpu:{gpus_per_node}\n  #SBATCH -C fast"
+        "slurm_header: |\n #SBATCH -A {account}\n #SBATCH --gres=gpu:{gpus_per_node}\n #SBATCH -C fast #a"
     )
 
     flags = sbatch(spec_of(OLD + header, gpus_per_node=4))
@@ -119,7 +137,7 @@ def test_a_header_gives_its_own_flags(spec_of):
     )
 
 
-def test_a_placeholder_is_named_only_when_its_key_is_needed(spec_of):
+def test_a_placeholder_is_named_only_when_its_key_is_needed(load, spec_of):
     assert spec_of(UNFILLED, "cluster").account is None
     for key, conn_id, arguments in [
         ("ssh_tunnel.job_dir", None, {}),
@@ -129,6 +147,7 @@ def test_a_placeholder_is_named_only_when_its_key_is_needed(spec_of):
         with pytest.raises(InvalidJob, match=f"^{key} in the profile .* still holds the placeholder <"):
             spec_of(UNFILLED, conn_id, **arguments)
     old = "cluster: slurm\naccount: ???\npartition: ???"
+    assert job_order(load(old).for_staging(), {"command": "true"}).spec.account is None
     assert spec_of(old, account="a", sbatch={"partition": "p"}).account == "a"
     with pytest.raises(InvalidJob, match=r"^partition in .* placeholder \?\?\?"):
         spec_of(old, account="a")
@@ -148,6 +167,7 @@ def test_containers_and_mounts(spec_of, monkeypatch):
     assert spec.mounts == (Mount("/data/x", "/b", read_only=True), Mount("/c", "/c"), Mount("/own", "/a"))
     for plain in (spec_of(text, image="none"), spec_of(text.replace("local", "none"), image="trainer")):
         assert (plain.image, plain.mounts) == (None, ())
+    assert spec_of(text, image="trainer:1").image == "trainer:1"
     with pytest.raises(InvalidJob, match=r"has no 'traner'. Did you mean 'trainer'"):
         spec_of(text, image="traner")
 
@@ -196,6 +216,8 @@ def test_where_a_job_runs(load, monkeypatch):
     }
     assert Address.read(load(tunnel).address.text) == load(tunnel).address
     named = load(tunnel, "cluster").connection
+    switched = Profile("cluster.yaml", executor="local", connection={"lost_after": timedelta(hours=1)})
+    assert load(profile=switched).address == Address(extras={"lost_after": "1:00:00"})
     assert (named.host, named.roots.root_dir) == ("login", "/jobs/ada")
     assert load("nodes: 2", "cluster").address.text == load("conn_id: cluster").address.text == "cluster"
     assert load("cluster: local\ndocker_cmd: sudo docker").connection.words("docker_command") == [
@@ -209,11 +231,12 @@ def test_where_a_job_runs(load, monkeypatch):
         load("executor: local", "cluster")
 
 
-def test_leptons_keys(spec_of):
+def test_leptons_keys(load, spec_of):
     text = "{executor: lepton, partition: pool, resource_shape: gpu.8x, resource_shape_cpu: cpu.small}"
 
     assert (spec_of(text).node_group, spec_of(text).resource_shape) == ("pool", "cpu.small")
     assert spec_of(text, gpus_per_node=8).resource_shape == "gpu.8x"
+    assert job_order(load(text).for_staging(), {"command": "true"}).spec.node_group == "pool"
 
 
 def test_an_operator_goes_where_its_profile_says_and_a_form_cannot_spell_a_connection():
@@ -252,7 +275,20 @@ def test_a_groups_members_get_their_containers_partitions_and_shares(load, tmp_p
         "registry.example.com/trainer:1",
         None,
     )
-    assert (trainer.mounts, client.mounts) == ((Mount("/data", "/data"),), ())
+    assert (trainer.mounts, client.mounts, sandbox.mounts) == ((Mount("/data", "/data"),), (), ())
     assert sandbox.srun == trainer.srun == {"overlap": True}
     shared = sites_of(spec)[0].request
     assert (shared.cpus_per_task * shared.tasks_per_node, shared.memory) == (32, 8 * GIGABYTE)
+
+
+def test_a_member_beats_the_profile_and_adds_to_its_mounts():
+    profile = Profile(executor="slurm", qos="low", extra_sbatch_args="--mem-per-cpu=1G", mounts=["/p:/p"])
+    with DAG("profiles"), JobGroup("g", profile=profile) as group:
+        group.member("host", command="true", memory="2G", sbatch={"qos": "high"})
+        group.member("guest", command="true", colocate="host", image="a")
+        group.member("other", command="true", colocate="host", image="a", mounts=["/own:/own"])
+
+    host, guest, other = group.job._order().spec.parts
+
+    assert (host.qos, host.memory, host.sbatch) == (None, 2 * GIGABYTE, {"qos": "high"})
+    assert (guest.mounts, other.mounts) == ((Mount("/p", "/p"),), (Mount("/p", "/p"), Mount("/own", "/own")))

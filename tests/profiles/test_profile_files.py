@@ -1,6 +1,7 @@
 """Profiles as people write, name and copy them."""
 
 import contextlib
+import json
 from datetime import timedelta
 
 import pytest
@@ -30,6 +31,8 @@ def big():
 def broken():
     return missing
 number = 3
+def refusing():
+    raise RuntimeError('no')
 """
 
 
@@ -70,10 +73,25 @@ def test_an_unquoted_time_means_what_it_says(spec_of, text, minutes):
     assert spec_of(f"executor: slurm\ndefault_timeout: {text}").time_limit == timedelta(minutes=minutes)
 
 
-def test_data_keeps_its_types(spec_of):
-    spec = spec_of("configs:\n  a.json: {lr: 0.5, deep: true, at: 12:00:00}")
+@pytest.mark.parametrize(
+    "form",
+    ["configs: {a.json: %s}", ".a: &a %s\nConfigs: {a.json: *a}", ".a: &a {configs: {a.json: %s}}\n<<: *a"],
+)
+def test_data_keeps_its_types(spec_of, form):
+    spec = spec_of(form % "{lr: 1e-4, tag: '1e-4', deep: true, at: 12:00:00}")
 
-    assert "".join(spec.configs["a.json"].split()) == '{"lr":0.5,"deep":true,"at":"12:00:00"}'
+    assert json.loads(spec.configs["a.json"]) == {"lr": 0.0001, "tag": "1e-4", "deep": True, "at": "12:00:00"}
+
+
+def test_flags_take_yamls_booleans_and_a_token_is_no_placeholder(spec_of):
+    spec = spec_of(
+        "executor: slurm\nsbatch: {exclusive: yes, requeue: no, time: 1:30}\nenv_vars: [EOS=<|end|>]"
+    )
+
+    assert (spec.sbatch, spec.env) == (
+        {"exclusive": True, "requeue": False, "time": "1:30"},
+        {"EOS": "<|end|>"},
+    )
 
 
 @pytest.mark.parametrize(
@@ -95,6 +113,8 @@ def test_data_keeps_its_types(spec_of):
         ("executor: ray", "executor in .* must be one of dgx_cloud, lepton, local, none, slurm"),
         ("executor: slurm\ntimeouts: 4h", "timeouts in .* must hold keys and values"),
         ("connection:\n  password: hunter22", "connection.password in .* is a secret"),
+        ("connection:\n  API_Token: hunter22", "connection.API_Token in .* is a secret"),
+        ("env_vars:\n  - HF_HOME=/home/<username>/hf", "env_vars.HF_HOME in .* placeholder <username>"),
         ("env_vars:\n  - sk-hunter22", "Entry 1 of env_vars .* must be NAME or NAME=value"),
         ("account: $NO_SUCH_VARIABLE\nexecutor: slurm", "account in .* needs the variable NO_SUCH_VARIABLE"),
     ],
@@ -130,6 +150,7 @@ def test_a_python_file_gives_objects_and_factories_that_copy_with_changes(load, 
     for name, message in {
         "huge": "defines no 'huge'.*It has: small, big, broken",
         "broken": "failed at line 7: NameError",
+        "refusing": "failed at line 10: RuntimeError: no",
         "number": "must be a Profile, a dict, or a function",
     }.items():
         with pytest.raises(InvalidJob, match=message):
@@ -140,9 +161,9 @@ def test_a_file_is_found_as_nemo_skills_finds_it_and_can_extend_another(spec_of,
     for folder, nodes in (("cluster_configs", 2), ("elsewhere", 3)):
         (tmp_path / folder).mkdir()
         (tmp_path / folder / "base.yaml").write_text(f"nodes: {nodes}\nlauncher: Torchrun")
-        (tmp_path / folder / "big.yaml").write_text("extends: base.yaml\nmemory: 1G\nnodes:")
+        (tmp_path / folder / "big.yaml").write_text("extends: base.yaml\nmemory: 1G\nnodes:\nlauncher: null")
 
-    assert spec_of(profile="big").nodes == 2
+    assert (spec_of(profile="big").nodes, spec_of(profile="big").launcher) == (2, None)
     monkeypatch.setenv("NEMO_SKILLS_CONFIG_DIR", str(tmp_path / "elsewhere"))
     assert spec_of(profile="big").nodes == 3
     monkeypatch.setenv("NEMO_SKILLS_CONFIG", str(tmp_path / "cluster_configs/big.yaml"))
