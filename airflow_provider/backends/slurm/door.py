@@ -23,9 +23,9 @@ class SlurmDoor(Door):
             if [[ $member && $(<"$scripts/launch.sh") =~ --het-group=([0-9]+) ]]; then
                 component=(--jobid="$job" "${{BASH_REMATCH[0]}}") job+=+${{BASH_REMATCH[1]}}
             fi
-            row=$(timeout 60 squeue{clusters} --noheader --jobs="$job" --states=RUNNING \\
-                --Format=JobID:30,NodeList:100000) || exit
-            read -r id list < <(tail -n 1 <<<"$row")
+            rows=$(timeout 60 squeue{clusters} --noheader --jobs="$job" --states=RUNNING \\
+                --Format=JobArrayID:30,JobID:30,NodeList:100000) || exit
+            read -r _ id list < <(grep "^$job " <<<"$rows")
             [[ $list ]] || refuse "Job $job is not running."
             mapfile -t names < <(scontrol show hostnames "$list")
             name=$node

@@ -50,11 +50,11 @@ class Door:
         self._shell = shell
 
     def open(self, spot: Spot, *call: str) -> AbstractContextManager[Line]:
-        """Once the task's setup has run, calls a function of serve.sh on its node."""
+        """Calls a function of serve.sh on the task's node."""
         member = f"@{spot.member}:" if spot.member else ""
         names = {"run_dir": spot.run_dir, "scripts": spot.scripts, "record": spot.record, "member": member}
         settings = " ".join(f"{name}={shlex.quote(value)}" for name, value in names.items())
-        visit = f"{settings}\n{ENTER}\n{SERVE}\ncheck_rank\nawait_task\n{shlex.join(call)}\nexit 0"
+        visit = f"{settings}\n{ENTER}\n{SERVE}\n{shlex.join(call)}\nexit 0"
         return open_line(
             self._shell,
             f"""{settings} node={shlex.quote(spot.node)} visit={shlex.quote(visit)}

@@ -15,7 +15,7 @@ find_task() {
 # Takes on the environment in descriptor 7, and becomes its arguments, or else a shell.
 become() {
     local gpujobs_own gpujobs_job
-    gpujobs_own=$(declare -p TERM COLORTERM SSH_{AUTH_SOCK,CLIENT,CONNECTION,TTY} 2>/dev/null)
+    gpujobs_own=$(declare -p GPUJOBS_DEV TERM COLORTERM SSH_{AUTH_SOCK,CLIENT,CONNECTION,TTY} 2>/dev/null)
     IFS= read -rd '' gpujobs_job <&7
     exec 7<&-
     # shellcheck disable=SC2046
@@ -41,11 +41,16 @@ has_engine() { grep -qs '^    visit) ' "$scripts/container.sh"; }
 in_engine() {
     JOB_RUN_DIR=$run_dir bash "$scripts/container.sh" visit "$node" bash -c "
         $(declare -p run_dir scripts node TERM COLORTERM 2>/dev/null; declare -f find_task become)
-        find_task && exec 7<\"\$task/fd/7\" && become \"\$@\"" bash "$@"
+        find_task || exit 75
+        become \"\$@\" 7<\"\$task/fd/7\"" bash "$@"
 }
 
 is_ready() {
-    if has_engine; then in_engine bash -c : </dev/null &>/dev/null; else find_task; fi
+    local why
+    has_engine || { find_task; return; }
+    why=$(in_engine bash -c : </dev/null 2>&1) && return
+    (( $? == 75 )) || { echo "Cannot enter the job's container: $why" >&2; exit; }
+    return 1
 }
 
 # Sets `way_in` to the words that run a program in the task's container.

@@ -23,6 +23,13 @@ check_rank() {
         "$rank" >&2 </dev/null || exit
 }
 
+open_when_ready() {
+    check_rank
+    await_task
+    exec {told}<> <(:)
+    open_line
+}
+
 # Passes on the client's input, which comes as `data SIZE` with those bytes, `size ROWS COLUMNS` and `end`.
 take_input() {
     local kind first second
@@ -36,26 +43,28 @@ take_input() {
 }
 
 # attend SIGNAL PROGRAM...: runs it on the client's input. Once the client has gone, it gets the signal.
+# `script` waits for all its children, so the reader of the input must not be one.
 attend() (
-    local leader=$BASHPID signal=$1
-    exec setsid "${@:2}" < <(
+    local input leader
+    exec {input}< <(
         exec 2>/dev/null
-        [[ $told ]] && read -rt 60 -u "$told" terminal
+        read -ru "$told" leader
+        [[ $2 == script ]] && read -rt 60 -u "$told" terminal
         take_input
         exec >/dev/null
         cat
-        kill -s "$signal" -- "-$leader"
+        kill -s "$1" -- "-$leader"
     )
+    (echo "$BASHPID" >&"$told"; exec setsid "${@:2}" <&"$input" {input}<&-)
+    exit
 )
 
 entering() { declare -p run_dir scripts node; declare -f find_task become has_engine in_engine find_way_in enter; }
 
 # serve_terminal TERM ROWS COLUMNS [COMMAND...]
 serve_terminal() {
-    local told
     type script &>/dev/null || { echo "A terminal needs the program script, of util-linux, on $node." >&2; exit; }
-    exec {told}<> <(:)
-    open_line
+    open_when_ready
     # As `script` dies its terminal hangs up, which every shell understands.
     TERM=$1 SHELL=$BASH attend KILL script --quiet --flush --return --command "
         $(entering)
@@ -67,8 +76,7 @@ serve_terminal() {
 
 # serve_pipes [COMMAND...]
 serve_pipes() {
-    local told=''
-    open_line
+    open_when_ready
     # srun --unbuffered makes a terminal of standard output.
     attend TERM bash -c "$(entering); enter \"\$@\"" bash "$@" | cat
     end_line "${PIPESTATUS[0]}"
@@ -77,7 +85,8 @@ serve_pipes() {
 # Joins the line to the dev space's SSH server.
 serve_ssh() {
     local port server
-    read -r port <"$run_dir/dev/port" && exec {server}<>"/dev/tcp/127.0.0.1/$port" || exit
+    { read -r port <"$run_dir/dev/port" && exec {server}<>"/dev/tcp/127.0.0.1/$port"; } 2>/dev/null ||
+        { echo "Its SSH server does not run." >&2; exit; }
     open_line
     cat <&"$server" &
     local reader=$!
@@ -88,7 +97,7 @@ serve_ssh() {
 
 # Tells who may log in to the dev space, and its host key.
 describe_dev() {
-    open_line
+    open_when_ready
     id -un && cat "$run_dir/dev/host_key.pub"
     end_line $?
 }

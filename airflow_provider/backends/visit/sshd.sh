@@ -20,6 +20,7 @@ session() {
     while IFS= read -rd '' setting; do
         [[ $setting =~ ^(TERM|COLORTERM|SSH_[A-Z_]*)= ]] || export "${setting?}" 2>/dev/null
     done <"/proc/$keeper/environ"
+    export GPUJOBS_DEV=$run_dir
     case ${SSH_ORIGINAL_COMMAND-} in
         '') enter ;;
         gpujobs-sftp)
@@ -29,6 +30,16 @@ session() {
             ;;
         *) enter bash -c "$SSH_ORIGINAL_COMMAND" ;;
     esac
+}
+
+# Without cgroups, Slurm loses track of what a login leaves running.
+end_logins() {
+    local signal pids
+    for signal in TERM KILL; do
+        mapfile -t pids < <(grep -lszxF "GPUJOBS_DEV=$JOB_RUN_DIR" /proc/[0-9]*/environ | cut -d/ -f3)
+        kill -s "$signal" "${pids[@]}" || break
+        sleep 1
+    done
 }
 
 # Keeps the server for as long as the job lives.
@@ -57,7 +68,7 @@ ClientAliveInterval 60
 Subsystem sftp gpujobs-sftp
 ForceCommand exec $BASH $here/session.sh
 END
-    trap 'kill "$server" 2>/dev/null' EXIT
+    trap 'kill "$server"; rm -f port; end_logins' EXIT
     for _ in {1..20}; do
         # Above the jobs' own ports, and below those that the kernel hands out.
         port=$(( 29000 + RANDOM % 3000 ))
