@@ -135,7 +135,7 @@ def test_a_reused_id_is_neither_mistaken_nor_cancelled(cluster, slurm):
     cluster.assert_recorded(old.task_id, "FAILED")
     cluster.stop_controller()
     cluster.start_controller(forgetting=True)
-    for _ in range(1, int(old.job.job_id)):
+    for _ in range(cluster.first_job_id, int(old.job.job_id)):
         cluster.run("sbatch", "--output=/dev/null", "--wrap=true")
     start_running(new)
     assert new.job.job_id == old.job.job_id

@@ -61,7 +61,9 @@ class SlurmCluster(Service):
     def __init__(self, *, accounting=True, slurm_conf=(), sshd_config=(), shell="bash", user=None):
         require("A Slurm cluster", *PROGRAMS, shell)
         self._address = _own_address()
-        self._accounting, self._slurm_conf = accounting, list(slurm_conf)
+        # A job looks for a port from its id on. Clusters that all count from 1 would search the same ones.
+        self.first_job_id = 1000 + secrets.randbelow(7000)
+        self._accounting, self._slurm_conf = accounting, [f"FirstJobId={self.first_job_id}", *slurm_conf]
         path = f"{ensure_job_python()}:{SYSTEM_PATH}"
         self.sandbox = Sandbox("slurm")
         self.env = {
