@@ -18,6 +18,7 @@ class DagRun:
         self.dag_id, self.run_id = dag_id, run_id
         self._deployment, self._api = deployment, deployment.api
         self._path = f"/dags/{dag_id}/dagRuns/{quote(run_id)}"
+        self._logs = deployment.home / "logs" / f"dag_id={dag_id}" / f"run_id={run_id}"
 
     def state(self, task=None, map_index=-1):
         """The task's state, or without a task the run's."""
@@ -56,8 +57,20 @@ class DagRun:
         return state
 
     def wait_for_log(self, task, text, *, map_index=-1, try_number=None, timeout=240):
+        looked_at = None
+
         def logged():
+            nonlocal looked_at
             run_is_over = self.state() in FINISHED
+            # Asking the API server is dear, and its answer follows from these.
+            sources = (
+                self.state(task, map_index),
+                self.try_number(task, map_index),
+                self._log_versions(task),
+            )
+            if sources == looked_at and not run_is_over:
+                return False
+            looked_at = sources
             is_logged = text in self.log(task, try_number, map_index)
             if run_is_over and not is_logged and self.state(task, map_index) in FINISHED:
                 raise AssertionError(f"{task} ended and never logged {text!r}\n{self.report()}")
@@ -142,8 +155,7 @@ class DagRun:
         columns = "task_id, map_index, try_number, state"
         sql = f"SELECT {columns} FROM task_instance WHERE dag_id = %s AND run_id = %s"
         tasks = self._deployment.database.query(sql, self.dag_id, self.run_id)
-        logs = self._deployment.home / "logs" / f"dag_id={self.dag_id}" / f"run_id={self.run_id}"
-        lines = [line for path in sorted(logs.rglob("*.log")) for line in tail(path, 60).split("\n")]
+        lines = [line for path in sorted(self._logs.rglob("*.log")) for line in tail(path, 60).split("\n")]
         return "\n".join([f"{self.dag_id} is {self.state()}: {tasks}", *map(_readable, lines)])
 
     def _wait(self, predicate, timeout, failure):
@@ -151,6 +163,10 @@ class DagRun:
             return f"{failure}\n{self.report()}\n{self._deployment.sandbox.logs()}"
 
         return wait_until(predicate, timeout, interval=POLL_INTERVAL, explain=explain)
+
+    def _log_versions(self, task):
+        statuses = {path: path.stat() for path in (self._logs / f"task_id={task}").rglob("*.log")}
+        return {path: (status.st_size, status.st_mtime_ns) for path, status in statuses.items()}
 
     def _instance_path(self, task, map_index):
         return f"{self._path}/taskInstances/{task}" + (f"/{map_index}" if map_index >= 0 else "")

@@ -10,6 +10,7 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import psutil
@@ -106,7 +107,6 @@ class PodHost:
         self.volumes = self.directory / "volumes"
         self.volumes.mkdir(parents=True)
         self.pods = []
-        self._paths = {"busybox": self._busybox(), "no-python": self._without_python()}
 
     def start(self, name, image, command, env, mounts=(), hosts=()):
         """`hosts` are names that resolve, to loopback. No other does."""
@@ -147,15 +147,20 @@ class PodHost:
             pod.process.wait()
 
     def _path(self, image):
-        own = next((path for word, path in self._paths.items() if word in image), None)
-        return own or f"{Path(sys.executable).parent}:/usr/bin:/bin"
+        if "busybox" in image:
+            return self._busybox
+        if "no-python" in image:
+            return self._without_python
+        return f"{Path(sys.executable).parent}:/usr/bin:/bin"
 
+    @cached_property
     def _busybox(self):
         directory = self.directory / "busybox"
         directory.mkdir()
         subprocess.run([shutil.which("busybox"), "--install", "-s", directory], check=True)
         return directory
 
+    @cached_property
     def _without_python(self):
         directory = self.directory / "no-python"
         directory.mkdir()

@@ -1,6 +1,5 @@
 """A private PostgreSQL server, reached through a socket that only root and its own user can open."""
 
-import contextlib
 import signal
 from pathlib import Path
 
@@ -17,6 +16,9 @@ SETTINGS = (
     "max_connections=200",
     "dynamic_shared_memory_type=mmap",
 )
+
+# By data directory, and outside the objects, which are pickled. A new one costs the server a process.
+_connections = {}
 
 
 def require_postgres():
@@ -49,13 +51,21 @@ class Postgres:
         self._sandbox.wait_ready("postgres", lambda: run(*probe, check=False).returncode == 0)
 
     def stop(self):
+        if connection := _connections.pop(self._data, None):
+            connection.close()
         self._sandbox.stop("postgres", signal.SIGINT)
 
     def query(self, sql, *parameters):
-        connection = psycopg2.connect(host=str(self._data), user="postgres")
-        with contextlib.closing(connection), connection, connection.cursor() as cursor:
+        with self._connection().cursor() as cursor:
             cursor.execute(sql, parameters or None)
             return cursor.fetchall() if cursor.description else []
+
+    def _connection(self):
+        if self._data not in _connections:
+            connection = psycopg2.connect(host=str(self._data), user="postgres")
+            connection.autocommit = True
+            _connections[self._data] = connection
+        return _connections[self._data]
 
     def _build(self, template, populate):
         self._sandbox.directory("postgres", owner="postgres", mode=0o700)
