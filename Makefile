@@ -1,6 +1,6 @@
 PYTHON ?= python3
 # End-to-end tests mostly wait, so more workers than cores pays.
-WORKERS ?= 5
+WORKERS ?= 6
 PYTEST_ARGS ?=
 DEMO_ARGS ?=
 BENCH_ARGS ?=
@@ -11,6 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 VENV := .venv
 BIN := $(VENV)/bin
+SITE_PACKAGES := $(VENV)/lib/python*/site-packages
 DEMO_ENV := $(VENV)/.demo-installed
 TEST_ENV := $(VENV)/.test-installed
 
@@ -18,12 +19,15 @@ TEST_ENV := $(VENV)/.test-installed
 
 test:
 	$(MAKE) -j2 lint system-packages
+	cp tests/harness/rare_collections.pth $(SITE_PACKAGES)
 	$(BIN)/pytest -n $(WORKERS) $(PYTEST_ARGS)
 
 demo: $(DEMO_ENV)
 	@$(BIN)/python dags_examples/run_demo.py $(DEMO_ARGS)
 
+# It measures Python as users have it, without the tests' setting for the garbage collector.
 bench: $(TEST_ENV) system-packages
+	rm -f $(SITE_PACKAGES)/rare_collections.pth
 	PYTHONPATH=tests $(BIN)/python benchmarks/warm_submit.py $(BENCH_ARGS)
 
 chaos: $(TEST_ENV) system-packages

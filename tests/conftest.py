@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -6,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from harness import skips
-from harness.airflow import AirflowDeployment
+from harness.airflow import WarmAirflow
 from harness.cluster import SlurmCluster
 from harness.sharing import close_shared, shared
 
@@ -38,6 +39,11 @@ def pytest_configure(config):
     os.environ["AIRFLOW_HOME"] = tempfile.mkdtemp(prefix="airflow-home-", dir=run_dir)
 
 
+def pytest_collection_finish():
+    # What the tests' modules import stays for good, so the collector need not walk it again.
+    gc.freeze()
+
+
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node):
     node.workerinput["run_dir"] = str(node.config.stash[RUN_DIR])
@@ -52,4 +58,4 @@ def cluster(pytestconfig):
 @pytest.fixture(scope="session")
 def airflow(pytestconfig):
     """Shared with tests that run meanwhile. To stop a component, start an `AirflowDeployment`."""
-    return shared(pytestconfig.stash[RUN_DIR], AirflowDeployment)
+    return shared(pytestconfig.stash[RUN_DIR], WarmAirflow)

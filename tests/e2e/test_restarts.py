@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from harness.airflow import AirflowDeployment
+from harness.airflow import WarmAirflow
 from harness.host import Task, backend_for
 from harness.jobs import GATED, JobTask
 from harness.sandbox import is_alive
@@ -30,7 +30,7 @@ with DAG(DAG_ID, default_args={{"conn_id": {conn_id!r}}}):
 
 @pytest.fixture(scope="module")
 def airflow():
-    with AirflowDeployment() as deployment:
+    with WarmAirflow() as deployment:
         yield deployment
         processes = deployment.sandbox.descendants("*")
     assert not any(map(is_alive, processes))

@@ -176,3 +176,10 @@ class AirflowDeployment(Service):
         """
         rows = self.database.query(dags, file_name, since)
         return rows and rows[0][0]
+
+
+class WarmAirflow(AirflowDeployment):
+    """Cheaper to run: tasks are forked with the provider loaded. `airflow_main.py` has the short cuts."""
+
+    def __init__(self):
+        super().__init__(env={"GPUJOBS_TEST_WARM": "1"})

@@ -1,10 +1,13 @@
 """The `airflow` command, having imported what each process that it forks would import anew.
 
-The provider is left out, so that tasks load it as they do in production.
+Unless GPUJOBS_TEST_WARM is set, the provider is left out, so that tasks load it as they do in production.
 """
 
 import importlib
+import os
+import pkgutil
 import sys
+from functools import cache
 
 from airflow.__main__ import main
 
@@ -12,12 +15,36 @@ PRELOAD = (
     "paramiko",
     "airflow.dag_processing.dagbag",
     "airflow.providers.standard.decorators.python",
+    "airflow.sdk.definitions.decorators",
     "airflow.sdk.execution_time.supervisor",
     "airflow.sdk.execution_time.task_runner",
 )
+PROVIDER_PACKAGES = ("operators", "groups", "sensors", "triggers", "lifecycle", "backends.shell")
+
+
+def load_provider():
+    from airflow_provider.backends.runner.render import _environment
+
+    for name in PROVIDER_PACKAGES:
+        package = importlib.import_module(f"airflow_provider.{name}")
+        for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+            importlib.import_module(module.name)
+    for name in _environment().list_templates(extensions=["j2", "sh"]):
+        _environment().get_template(name)
+
+
+def reuse_validators():
+    """A task builds the same validator anew for each of its template fields."""
+    from airflow.sdk.execution_time import task_runner
+
+    task_runner.TypeAdapter = cache(task_runner.TypeAdapter)
+
 
 if __name__ == "__main__":
     if sys.argv[1] in ("scheduler", "dag-processor"):
         for module in PRELOAD:
             importlib.import_module(module)
+        if "GPUJOBS_TEST_WARM" in os.environ:
+            load_provider()
+            reuse_validators()
     main()

@@ -5,12 +5,14 @@ import shutil
 import stat
 import sys
 from importlib import metadata
+from pathlib import Path
 
 from packaging.requirements import Requirement
 
 from harness.machine import cache_entry, run
 
 SYSTEM_PYTHON = "/usr/bin/python3"
+RARE_COLLECTIONS = Path(__file__).with_name("rare_collections.pth")
 PACKAGES = ("torch", "numpy", "nvidia-resiliency-ext", "ray")
 PROGRAMS = {
     "torchrun": "torch.distributed.run",
@@ -29,11 +31,14 @@ if __name__ == "__main__":
 def ensure_job_python():
     """Return a directory that holds `python` and the launchers' programs."""
     pins = [f"{name}=={metadata.version(name)}" for name in PACKAGES]
-    with cache_entry("-".join(["python", *map(metadata.version, PACKAGES)])) as venv:
+    with cache_entry("-".join(["job-python", *map(metadata.version, PACKAGES)])) as venv:
         if not (venv / "complete").exists():
             shutil.rmtree(venv, ignore_errors=True)
             run(SYSTEM_PYTHON, "-m", "venv", "--without-pip", venv)
             _install(venv, pins)
+            shutil.copy(RARE_COLLECTIONS, *venv.glob("lib/*/site-packages"))
+            # The cluster's user cannot write bytecode here, and would compile these for every process.
+            run(venv / "bin/python", "-c", f"import {', '.join(PROGRAMS.values())}")
             (venv / "complete").touch()
         return venv / "bin"
 
