@@ -16,6 +16,7 @@ class SlurmDoor(Door):
 
     def _to_node(self, spot: Spot) -> str:
         job_id = str(spot.job.job_id) + ("" if spot.element is None else f"_{spot.element}")
+        step_name = shlex.quote(f"{spot.member}$" if spot.member else "")
         clusters = self._commands.clusters
         # srun takes an element by an id of its own, and a component by its leader's.
         return f"""{self._commands.log_in()}
@@ -23,10 +24,16 @@ class SlurmDoor(Door):
             if [[ $member && $(<"$scripts/launch.sh") =~ --het-group=([0-9]+) ]]; then
                 component=(--jobid="$job" "${{BASH_REMATCH[0]}}") job+=+${{BASH_REMATCH[1]}}
             fi
-            rows=$(timeout 60 squeue{clusters} --noheader --jobs="$job" --states=RUNNING \\
-                --Format=JobArrayID:30,JobID:30,NodeList:100000) || exit
-            read -r _ id list < <(grep "^$job " <<<"$rows")
-            [[ $list ]] || refuse "Job $job is not running."
+            # No step is made before the job's own, so that none can stand in its way.
+            is_ready() {{
+                rows=$(timeout 60 squeue{clusters} --noheader --jobs="$job" --states=RUNNING \\
+                    --Format=JobArrayID:30,JobID:30,NodeList:100000) || exit
+                read -r _ id list < <(grep "^$job " <<<"$rows")
+                [[ $list ]] || refuse "Job $job is not running."
+                timeout 60 squeue{clusters} --noheader --steps --user="$(id -un)" --format='%i %j' |
+                    grep -v ' {VISIT_STEP}$' | grep -qE "^($id|${{job/+/[+]}})[.][0-9]+ "{step_name}
+            }}
+            await_task
             mapfile -t names < <(scontrol show hostnames "$list")
             name=$node
             [[ $node =~ ^[0-9]{{1,6}}$ ]] && name=${{names[10#$node]}}

@@ -62,6 +62,7 @@ class Door:
             grep -qs GPUJOBS_ENV_FILE "$scripts/task.sh" ||
                 refuse "This job cannot be entered, as an earlier release submitted it."
             visit=$(declare -f open_line end_line)$'\\n'$visit
+            {SERVE}
             {self._to_node(spot)}""",
         )
 

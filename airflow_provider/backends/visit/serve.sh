@@ -2,14 +2,14 @@
 # The far end of a line, on the job's node. `member` is empty, or the prefix of its events in `record`.
 
 await_task() {
-    local pause=0.1
+    local pause=0.2
     until is_ready; do
         [[ $(grep -E "^(start|end|${member}end) " "$record" | tail -n 1) == *end\ * ]] &&
             { echo "It ended before it could be entered." >&2; exit; }
         # Nothing is sent before the line opens, so this ends early only if the client has gone.
         read -rt "$pause"
         (( $? > 128 )) || exit
-        (( SECONDS < 3 )) || pause=1
+        (( SECONDS < 3 )) || pause=$(( SECONDS < 30 ? 1 : 5 ))
     done
 }
 
