@@ -2,25 +2,37 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from contextlib import contextmanager, redirect_stdout
+from typing import Any
 
 from airflow_provider.backends.cloud.mover.routes import Bucket
 from airflow_provider.backends.connection import ConnectionFields
+from airflow_provider.job.errors import GpuJobsError, InvalidJob
 
 
 def connection(conn_id: str) -> ConnectionFields:
     with _outside_a_task():
         from airflow_provider.hooks.connections import fields_of, find_connection
 
-        return fields_of(find_connection(conn_id))
+        try:
+            found = find_connection(conn_id)
+        except InvalidJob:
+            raise
+        except GpuJobsError as error:
+            raise GpuJobsError(
+                f"{error} Airflow says the same if its database is not set up or does not answer: "
+                "check AIRFLOW_HOME, and try `airflow db check`. A --profile needs no database."
+            ) from None
+        return fields_of(found)
 
 
 def variable(key: str) -> str | None:
     with _outside_a_task():
         from airflow.sdk import Variable
 
-        value = Variable.get(key, default=None)
+        with _without_tracebacks():
+            value = Variable.get(key, default=None)
         return None if value is None else str(value)
 
 
@@ -39,6 +51,24 @@ def _outside_a_task() -> Iterator[None]:
     with redirect_stdout(sys.stderr):
         yield
     _keep_logging_to_stderr()
+
+
+@contextmanager
+def _without_tracebacks() -> Iterator[None]:
+    """Airflow logs a database's error with the query and its key, where someone may have put the secret."""
+    import structlog
+
+    def shorten(logger: object, level: str, event: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+        if event.pop("exc_info", None):
+            event["cause"] = str(sys.exc_info()[1]).partition("\n")[0]
+        return event
+
+    processors = structlog.get_config()["processors"]
+    processors.insert(0, shorten)
+    try:
+        yield
+    finally:
+        processors.remove(shorten)
 
 
 def _keep_logging_to_stderr() -> None:

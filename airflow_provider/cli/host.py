@@ -19,6 +19,8 @@ from airflow_provider.packaging.sources import Code
 
 # No Airflow has this id, so no reaper touches these jobs.
 DEPLOYMENT = "cli"
+# In place of a DAG's id, for a job that only holds an allocation for a shell or a dev space.
+INTERACTIVE = "gpujobs-interactive"
 
 
 class _NoDiary:
@@ -36,11 +38,11 @@ class TerminalHost:
     generation = 0
     diary = _NoDiary()
 
-    def __init__(self, place: Place, name: str | None = None) -> None:
+    def __init__(self, place: Place, name: str | None = None, *, interactive: bool = False) -> None:
         self.place = place
         self.started_at = time.time()
         run_id = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-        self._owner = Owner(DEPLOYMENT, "gpujobs", run_id, name or "run")
+        self._owner = Owner(DEPLOYMENT, INTERACTIVE if interactive else "gpujobs", run_id, name or "run")
         self._state: TaskState | None = None
         self._staging: Staging | None = None
 

@@ -4,6 +4,7 @@ import re
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any
 
 import click
@@ -51,6 +52,9 @@ def split_words(words: Sequence[str], has_value: Mapping[str, bool]) -> Split:
             if has_value[ours] and not equals and left:
                 split.ours.append(left.popleft())
             continue
+        if "--dry-run" in has_value and get_close_matches(_plain(name)[2:], ["dryrun"], cutoff=0.65):
+            # Where there is no sbatch to refuse it, the job would start.
+            raise click.NoSuchOption(name, possibilities=["--dry-run"])
         split.for_sbatch.append(word)
         if re.fullmatch(r"--[^=]+|-.", word) and left and not _is_flag(left[0]):
             doubt = (word, left.popleft())

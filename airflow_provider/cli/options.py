@@ -12,8 +12,6 @@ __all__ = ["JobCommand", "JobFlags", "command_options", "job_options", "json_opt
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_LAUNCHERS = ("torchrun", "mpi", "ray", "fault-tolerant")
-
 
 def _all_of(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
@@ -35,7 +33,9 @@ def _flag(*names: str, **settings: Any) -> Callable[[F], F]:
 
 
 def _launchers(ctx: click.Context, flag: click.Parameter, start: str) -> list[str]:
-    return [name for name in _LAUNCHERS if name.startswith(start)]
+    from airflow_provider.job.launchers.names import NAMED_LAUNCHERS
+
+    return [name for name in NAMED_LAUNCHERS if name.startswith(start)]
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Answer in JSON.")
@@ -91,7 +91,7 @@ job_options = _all_of(
 # With these, a JobCommand also takes a command after its flags.
 command_options = _all_of(
     _flag("--cmd", metavar="TEXT", help="Shell text to run, in place of COMMAND."),
-    _flag("--launcher", metavar="NAME", shell_complete=_launchers, help=f"{', '.join(_LAUNCHERS)}."),
+    _flag("--launcher", metavar="NAME", shell_complete=_launchers, help="Such as torchrun, mpi or ray."),
     _flag("--array", metavar="INDICES", help="Run it once for each index, such as 0-99%10."),
     _flag("--with-sandbox", "--with_sandbox", "with_sandbox", is_flag=True, help="Run a sandbox beside it."),
 )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from airflow_provider.backends.base import Backend, StoredRun
 from airflow_provider.cli.finding import all_runs, find_run
 from airflow_provider.cli.following import command_for, run_order
-from airflow_provider.cli.host import TerminalHost
+from airflow_provider.cli.host import DEPLOYMENT, INTERACTIVE, TerminalHost
 from airflow_provider.cli.output import answer, answer_json, say
 from airflow_provider.cli.place import Place
 from airflow_provider.cli.submitting import submit
@@ -27,6 +27,7 @@ def rerun(place: Place, typed: str, *, follow: bool, resume: bool, as_json: bool
     run = find_run(place.backend, typed, runs)
     assert run.info
     try:
+        _check_not_interactive(run.info)
         spec, code = _stored_spec(place.backend, run), _stored_code(run.info)
     except NotRepeatable as error:
         raise PermanentError(f"{run.job.name} cannot be rerun: {error}") from None
@@ -44,6 +45,14 @@ def rerun(place: Place, typed: str, *, follow: bool, resume: bool, as_json: bool
         return run_order(host, order, as_json=as_json)
     _submit_and_leave(host, order, as_json=as_json)
     return 0
+
+
+def _check_not_interactive(info: RunInfo) -> None:
+    if (info.owner.deployment, info.owner.dag_id) == (DEPLOYMENT, INTERACTIVE):
+        raise NotRepeatable(
+            "it only held an allocation for a shell or a dev space. "
+            "Start another with `gpujobs shell` or `gpujobs dev start`."
+        )
 
 
 def _stored_spec(backend: Backend, run: StoredRun) -> JobSpec:

@@ -41,6 +41,12 @@ def test_a_word_that_may_be_a_value_or_the_command_is_refused(line):
         split_words(line.split(), HAS_VALUE)
 
 
+@pytest.mark.parametrize("flag", ["--dry", "--dry-rn", "--dyr_run=1"])
+def test_a_mistyped_dry_run_starts_no_job(flag):
+    with pytest.raises(click.NoSuchOption):
+        split_words([flag, "--", "ls"], HAS_VALUE)
+
+
 @given(st.lists(st.one_of(st.text(), st.sampled_from([*HAS_VALUE, "--"]))))
 def test_all_that_follows_the_mark_is_the_command(words):
     assert split_words(["--hold", "--", *words], HAS_VALUE) == Split([], ["--hold"], words)

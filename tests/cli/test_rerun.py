@@ -139,6 +139,13 @@ def test_what_cannot_be_rerun_is_told_and_makes_no_job(gpujobs, local, code):
     assert run_dirs(first) == [run_dir]
 
 
+def test_the_job_of_a_shell_is_refused(gpujobs, local, tmp_path):
+    gpujobs("shell", "--job-name", "mine", "--", "true")
+
+    assert "Start another with `gpujobs shell`" in gpujobs("rerun", "mine", code=1).stderr
+    assert len(list(tmp_path.glob("root/runs/*"))) == 1
+
+
 def test_on_a_cloud_the_settings_come_from_the_workload(gpujobs, code):
     with cloud_server("dgx_cloud") as server:
         connection = server.connection()

@@ -223,6 +223,14 @@ def test_a_mistake_gets_a_message(gpujobs, words, code, message):
     assert message in done.stderr and done.stdout == ""
 
 
+def test_without_airflows_database_the_cause_is_told_and_no_key_is_shown(gpujobs, tmp_path):
+    gpujobs.env["AIRFLOW_HOME"] = str(tmp_path / "airflow")
+    assert "check AIRFLOW_HOME" in gpujobs("list", "--conn-id", "cluster", code=1).stderr
+
+    done = gpujobs("run", "--secret", "TOKEN=very-secret-1", "true", code=1)
+    assert "no such table" in done.stderr and "very-secret-1" not in done.stderr and done.stdout == ""
+
+
 def test_help_imports_nothing_heavy(gpujobs):
     gpujobs.env["PYTHONPROFILEIMPORTTIME"] = "1"
     done = gpujobs("--help")
@@ -265,6 +273,9 @@ def test_what_airflow_logs_stays_out_of_the_answer(gpujobs):
 
 
 def test_with_a_sandbox_the_job_is_a_group_whose_log_is_that_of_main(gpujobs, connection):
+    gpujobs.use(connection)
+    assert "containers.sandbox" in gpujobs("run", "--with_sandbox", "true", code=1).stderr
+
     gpujobs.use(connection, containers={"skills": "skills:1", "sandbox": "sandbox:1"})
     scripts = gpujobs.json("run", "--dry-run", "--with_sandbox", "--container", "skills", "--cmd", "ls")[
         "scripts"

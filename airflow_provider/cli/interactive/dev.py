@@ -52,7 +52,7 @@ def start(
     key = find_key(key_file)
     _make_way(space)
     order = _with_server(holding.holding_order(place, flags, _HOLDER, DEFAULT_TIME_LIMIT), key)
-    host = TerminalHost(place, flags.get("job_name", f"dev-{space.name}"))
+    host = TerminalHost(place, flags.get("job_name", f"dev-{space.name}"), interactive=True)
     variables = {name: os.environ[name] for name in AIRFLOW_VARIABLES if name in os.environ}
     holding.interrupt_on_hang_up()
     submit(host, order)

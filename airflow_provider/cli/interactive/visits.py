@@ -33,7 +33,7 @@ _SLOW_ENTRY_SECONDS = 5
 
 def visit_new_job(place: Place, flags: JobFlags, command: Sequence[str]) -> int:
     backend = enterable(place)
-    host = TerminalHost(place, flags.get("job_name", "shell"))
+    host = TerminalHost(place, flags.get("job_name", "shell"), interactive=True)
     order = holding.holding_order(place, flags, holder(_HOLDER_PATIENCE), DEFAULT_TIME_LIMIT)
     holding.interrupt_on_hang_up()
     submit(host, order)
