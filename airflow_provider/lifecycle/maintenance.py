@@ -11,7 +11,7 @@ from typing import Any
 from airflow_provider.backends.base import Backend, Inventory, Removal, StoredRun, StoredTask
 from airflow_provider.job.identity import Owner
 from airflow_provider.job.layout import RunInfo
-from airflow_provider.job.status import Cancellation
+from airflow_provider.job.status import Cancellation, JobStatus, State
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class Caretaker:
     is_task_live: Callable[[Owner], bool]
     # A task that the scheduler resets has no state for a moment, as if it had been cleared.
     second_look_seconds: float = 10
-    # How long after closing its run a live task may still read from it.
+    # How long after closing its run a live task may still read from it, and how long a submit may take.
     collecting_time: timedelta = timedelta(0)
 
     def reap(self, *, dry_run: bool) -> list[dict[str, Any]]:
@@ -86,7 +86,7 @@ class Caretaker:
         old = [run for run in candidates if run.idle > older_than]
         unclosed = [run.job for run in old if not run.is_closed]
         statuses = self.backend.poll(unclosed) if unclosed else {}
-        live = {job for job, status in statuses.items() if status and status.state.is_live}
+        live = {run.job for run in old if not run.is_closed and self._may_run(run, statuses[run.job])}
         going = {run.job for run in old if run.job not in live and not self._is_awaited(run)}
         # An array's results are spread over its runs, and a retry needs them all.
         arrays = ((run, run.info.array) for run in inventory.runs if run.info and run.info.array)
@@ -97,6 +97,12 @@ class Caretaker:
             for job in (run.job, *array.earlier)
         }
         return [run for run in old if run.job in going and run.job.run_dir not in needed]
+
+    def _may_run(self, run: StoredRun, status: JobStatus | None) -> bool:
+        """A run without a trace of a job may be in the middle of its submit."""
+        if status is None or status.state is State.LOST:
+            return run.info is not None and timedelta(0) <= run.idle < self.collecting_time
+        return status.state.is_live
 
     def _is_awaited(self, run: StoredRun) -> bool:
         is_open = not run.is_closed or timedelta(0) <= run.idle < self.collecting_time

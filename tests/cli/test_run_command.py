@@ -140,14 +140,16 @@ def test_ctrl_c_while_following_leaves_the_job_and_says_how_to_cancel_it(gpujobs
     cluster.assert_recorded(name, "CANCELLED")
 
 
-def test_ctrl_c_during_the_submit_leaves_no_job(gpujobs, sbatch, cluster, name):
+def test_during_the_submit_clean_takes_nothing_and_ctrl_c_leaves_no_job(gpujobs, sbatch, cluster, name):
     flags = sbatch('touch "$here/entered"; until [[ -e $here/go ]]; do sleep 0.1; done; real "$@"')
     with gpujobs.start("run", "--job-name", name, "--partition", "down", "true") as running:
         wait_until((flags / "entered").exists)
+        cleaned = gpujobs.json("clean", "--older-than", "0", "--checkpoints")
         os.killpg(running.pid, signal.SIGINT)
         assert "Waiting for the submit's answer" in running.stderr.readline()
         (flags / "go").touch()
         stdout, stderr = running.communicate()
+    assert (cleaned["runs"], cleaned["checkpoints"]) == (0, 0)
     assert (running.returncode, stdout) == (130, "") and "Cancelled job" in stderr
     cluster.assert_recorded(name, "CANCELLED")
 
