@@ -12,7 +12,9 @@ APPTAINER_BIN = CACHE / "apptainer/bin"
 IMAGE = "localhost/team/small:1"
 # Every form of the image sets these.
 IMAGE_ENV = {"FROM_IMAGE": "image", "PLAIN": "image", "TOKEN": "image", "MASTER_PORT": "1"}
-PROGRAMS = "bash sh cat cut date dd env grep id ls mkdir mktemp mv rm sed sleep sort stdbuf stty tee touch tr true"
+PROGRAMS = (
+    "bash sh cat cut date dd env grep id ls mkdir mktemp mv rm sed sleep sort stdbuf stty tee touch tr true"
+)
 PODMAN_CONF = """\
 [containers]
 default_ulimits = ["nofile=1024:1024", "nproc=4096:4096"]
