@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import requests
 from visiting import PROMPT, assert_released, local, on_terminal, submitted, type_in
 
 from airflow_provider.cli.interactive.keys import find_key
+from airflow_provider.cli.interactive.space import Space
 from airflow_provider.job.errors import InvalidJob
 from harness.containers import IMAGE, Podman
 from harness.machine import free_port, require, run
@@ -161,8 +163,26 @@ def test_what_goes_wrong_is_told_and_leaves_nothing(gpujobs, home):
 
     assert "needs OpenSSH's sshd and ssh-keygen" in gpujobs("dev", "start", code=1).stderr
     assert "--port" in gpujobs("dev", "start", "--port", "http", code=1).stderr
+    assert "both 80 and 81" in gpujobs("dev", "start", "--port", "8000:80", "--port=8000:81", code=1).stderr
     assert "name is up to 40 letters" in gpujobs("dev", "start", "../up", code=1).stderr
     assert list((home / "my config/gpujobs/dev").iterdir()) == []
+
+
+def test_a_space_that_was_cleaned_away_makes_room_and_passes_on_nothing(gpujobs, home):
+    gpujobs.use(local(gpujobs))
+    gpujobs.env["AIRFLOW_HOME"] = "first"
+    first = json.loads(gpujobs("dev", "start", "--json").stdout)
+    gpujobs("cancel", first["job_id"])
+    assert_released(Path(first["run_dir"]))
+    shutil.rmtree(first["run_dir"])
+
+    gpujobs.env["AIRFLOW_HOME"] = "second"
+    second = json.loads(gpujobs("dev", "start", "--json").stdout)
+    record = Space(Path(second["ssh_config"]).parent).record
+    gpujobs("dev", "stop")
+
+    assert record.variables["AIRFLOW_HOME"] == str(gpujobs.cwd / "second")
+    assert not Path(first["run_dir"]).exists()
 
 
 def test_a_key_is_read_as_people_keep_it(tmp_path, monkeypatch):
@@ -177,6 +197,10 @@ def test_a_key_is_read_as_people_keep_it(tmp_path, monkeypatch):
 
     public.write_bytes(b"\xef\xbb\xbf" + public.read_bytes().replace(b"\n", b"\r\n"))
     assert find_key("~/.ssh/id_ed25519") == find_key(str(public)) == key
+    run("ssh-keygen", "-q", "-s", private, "-I", "me", new_key(tmp_path / "signed"))
+    for given, cause in (("~/signed-cert.pub", "is a certificate"), ("~no-such-user/key", "cannot read")):
+        with pytest.raises(InvalidJob, match=cause):
+            find_key(given)
     private.rename(tmp_path / "wrong.pub")
     assert find_key(None).identity == public
     with pytest.raises(InvalidJob, match="is no public key") as refused:

@@ -251,6 +251,26 @@ def test_on_this_machine_and_in_podman(gpujobs):
         assert_released(run_dir)
 
 
+@pytest.mark.parametrize(
+    ("mktemp", "setup", "can_be_entered"),
+    [
+        ('[[ $2 == /tmp ]] && command mktemp "$@" || { ln -s /dev/full "$FULL"; echo "$FULL"; }', ":", True),
+        ("no-such-program", "set -euC", False),
+        ('command mktemp "$@"', "set -e; ulimit -c 0 -f 1", False),
+    ],
+    ids=["full /dev/shm", "no mktemp", "limit on files"],
+)
+def test_a_job_never_suffers_for_being_enterable(tmp_path, mktemp, setup, can_be_entered):
+    task = Task(backend_for({"conn_type": "gpujobs_local", "extra": {"root_dir": str(tmp_path)}}))
+    host_setup = f"mktemp() {{ {mktemp}; }}; export -f mktemp; export FULL={tmp_path}/full"
+    command = "[[ ! -e /dev/fd/7 && ! -v GPUJOBS_ENV_FILE ]]"
+    if can_be_entered:
+        command += " && grep -qx '# ready' /proc/$PPID/fd/7"
+
+    assert task.run(command, host_setup=host_setup, setup=setup)["state"] == "succeeded"
+    assert "task.sh" not in Path(task.job.run_dir, "job.log").read_text()
+
+
 def test_what_goes_wrong_is_told(gpujobs):
     gpujobs.use(local(gpujobs))
     failed = gpujobs("shell", "--setup", "echo no such module; false", code=1).stderr

@@ -6,7 +6,9 @@ find_task() {
     local file first
     while read -r file; do
         task=${file%/*}
-        [[ -f $task/fd/7 ]] && IFS= read -r first <"$task/fd/7" && [[ $first == "# $node $run_dir" ]] &&
+        # The file is run as code, and root could read that of any user's process.
+        [[ -O $task && -O $task/fd/7 && -f $task/fd/7 ]] || continue
+        IFS= read -r first <"$task/fd/7" && [[ $first == "# $node $run_dir" ]] &&
             grep -qx '# ready' "$task/fd/7" && return
     done < <(grep -lszxF -- "$scripts/task.sh" /proc/[0-9]*/cmdline)
     return 1

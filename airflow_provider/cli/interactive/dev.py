@@ -6,7 +6,7 @@ import shutil
 import socket
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NoReturn
@@ -16,14 +16,13 @@ from airflow_provider.backends.visit.door import ENTER, SSHD
 from airflow_provider.cli.host import TerminalHost
 from airflow_provider.cli.interactive import holding
 from airflow_provider.cli.interactive.keys import UserKey, find_key
-from airflow_provider.cli.interactive.space import AIRFLOW_VARIABLES, Forward, Record, Space, include_line
+from airflow_provider.cli.interactive.space import Forward, Record, Space, airflow_variables, include_line
 from airflow_provider.cli.interactive.visits import enter_own
 from airflow_provider.cli.job_command import JobFlags
 from airflow_provider.cli.output import say
 from airflow_provider.cli.place import Place
 from airflow_provider.cli.submitting import submit
 from airflow_provider.job.errors import GpuJobsError, InvalidJob, Outage
-from airflow_provider.job.identity import JobRef
 from airflow_provider.job.status import JobStatus
 from airflow_provider.job.values import parse_port
 from airflow_provider.lifecycle.order import Order
@@ -36,7 +35,18 @@ _RECONNECT_SECONDS = 3
 
 
 def parse_forwards(texts: Sequence[str]) -> list[Forward]:
-    return list(dict.fromkeys(map(_forward, texts)))
+    return _without_clashes(map(_forward, texts))
+
+
+def _without_clashes(forwards: Iterable[Forward]) -> list[Forward]:
+    by_port: dict[int, Forward] = {}
+    for each in forwards:
+        if (other := by_port.setdefault(each.here, each)) != each:
+            raise InvalidJob(
+                f"--port: {each.here} cannot lead to both {other.there} and {each.there}. "
+                "Choose another with --port HERE:THERE."
+            )
+    return list(by_port.values())
 
 
 def _forward(text: str) -> Forward:
@@ -50,10 +60,11 @@ def start(
     """Leaves nothing behind unless the space is up."""
     backend = holding.enterable(place)
     key = find_key(key_file)
+    # An earlier space of this name is about to set its own.
+    variables = airflow_variables()
     _make_way(space)
     order = _with_server(holding.holding_order(place, flags, _HOLDER, DEFAULT_TIME_LIMIT), key)
     host = TerminalHost(place, flags.get("job_name", f"dev-{space.name}"), interactive=True)
-    variables = {name: os.environ[name] for name in AIRFLOW_VARIABLES if name in os.environ}
     holding.interrupt_on_hang_up()
     submit(host, order)
     is_ours = False
@@ -62,15 +73,21 @@ def start(
         space.create(Record(place.address, host.job, code_dir, str(key.identity), tuple(forwards), variables))
         is_ours = True
         _admit(space, backend)
-    except (GpuJobsError, KeyboardInterrupt):
-        _end(backend, host.job, "its start was given up")
+    except (GpuJobsError, OSError, KeyboardInterrupt):
+        holding.release(backend, host.job, "its start was given up")
+        backend.door.remove_host_key(host.job)
         if is_ours:
             space.remove()
         raise
 
 
 def stop(space: Space) -> None:
-    _end(space.backend, space.record.job, "its dev space was stopped")
+    # A cancel would mark a job that has ended otherwise, and bring back a directory that was cleaned.
+    if _status(space).state.is_live:
+        holding.release(space.backend, space.record.job, "its dev space was stopped")
+    else:
+        space.backend.close_run(space.record.job)
+    space.backend.door.remove_host_key(space.record.job)
     space.remove()
 
 
@@ -81,7 +98,7 @@ def connect(space: Space, forwards: Sequence[Forward]) -> NoReturn:
 
 def forward(space: Space, forwards: Sequence[Forward]) -> None:
     """Holds the ports open, over any number of connections, for as long as the job lives."""
-    if not (wanted := [*space.record.forwards, *forwards]):
+    if not (wanted := _without_clashes([*space.record.forwards, *forwards])):
         raise InvalidJob("There is no port to forward. Name one with --port.")
     for each in wanted:
         _check_free(each.here)
@@ -156,11 +173,6 @@ def _admit(space: Space, backend: RunDirBackend) -> None:
     space.write_entry(user, host_key.strip())
 
 
-def _end(backend: RunDirBackend, job: JobRef, reason: str) -> None:
-    holding.release(backend, job, reason)
-    backend.door.remove_host_key(job)
-
-
 def _status(space: Space) -> JobStatus:
     return holding.status_of(space.backend, space.record.job)
 
@@ -175,7 +187,7 @@ def _ssh(space: Space, forwards: Sequence[Forward]) -> list[str]:
     # A client that was killed while the job queued has written no entry.
     if not space.entry.exists():
         _admit(space, space.backend)
-    more = [each for each in forwards if each not in space.record.forwards]
+    more = _without_clashes([*space.record.forwards, *forwards])[len(space.record.forwards) :]
     return [program, "-F", str(space.entry), *(f"-L{':'.join(each.ends)}" for each in more)]
 
 

@@ -1,5 +1,6 @@
 """The one key that a dev space admits."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,7 +22,8 @@ class UserKey:
 def find_key(given: str | None) -> UserKey:
     """`given` is either half of a pair. The private half is never read."""
     if given:
-        return _read(Path(given.removesuffix(".pub") + ".pub").expanduser().absolute())
+        # Path.expanduser raises for an unknown user.
+        return _read(Path(os.path.expanduser(given.removesuffix(".pub") + ".pub")).absolute())  # noqa: PTH111
     for name in _USUAL_NAMES:
         if (path := Path.home() / ".ssh" / f"{name}.pub").exists():
             return _read(path)
@@ -43,4 +45,6 @@ def _read(path: Path) -> UserKey:
         raise InvalidJob(
             f"--key: {path} is no public key of OpenSSH, such as 'ssh-ed25519 AAAA...'."
         ) from None
+    if "-cert-" in public:
+        raise InvalidJob(f"--key: {path} is a certificate. Name the key that it was made for.")
     return UserKey(public, private if private.exists() else path)

@@ -21,9 +21,6 @@ from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.stored import from_json, to_json
 
-# An editor's ssh may lack these, which lead to the connection.
-AIRFLOW_VARIABLES = ("AIRFLOW_HOME", "AIRFLOW_CONFIG")
-
 _RECORD, _ENTRY, _KNOWN_HOSTS = "space.json", "ssh_config", "known_hosts"
 
 
@@ -48,6 +45,12 @@ class Record:
     forwards: tuple[Forward, ...] = ()
     variables: dict[str, str] = field(default_factory=dict)
     format: int = 1
+
+
+def airflow_variables() -> dict[str, str]:
+    """These lead to the connection. An editor's ssh may lack them, and runs in another directory."""
+    paths = {name: os.environ.get(name) for name in ("AIRFLOW_HOME", "AIRFLOW_CONFIG")}
+    return {name: str(Path(path).expanduser().absolute()) for name, path in paths.items() if path}
 
 
 def spaces_dir() -> Path:
