@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from airflow_provider.backends.connection import LOCAL_TYPE, ConnectionFields
-from airflow_provider.backends.registry import FOLDERS
+from airflow_provider.backends.connection import ConnectionFields
+from airflow_provider.backends.kinds import BACKEND_FOR_TYPE, LOCAL_TYPE
 from airflow_provider.job.errors import InvalidJob
 
 # No id of an Airflow connection holds this.
@@ -51,8 +51,8 @@ class Address:
             conn_type = self.conn_type or LOCAL_TYPE
             return ConnectionFields(conn_type, self.host, self.port, self.login, extras=self.extras)
         found = find(self.conn_id)
-        if found.conn_type not in FOLDERS:
-            known = ", ".join(FOLDERS)
+        if found.conn_type not in BACKEND_FOR_TYPE:
+            known = ", ".join(BACKEND_FOR_TYPE)
             raise InvalidJob(
                 f"Connection {self.conn_id!r} has the type {found.conn_type!r}. Jobs run on: {known}."
             )

@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
-from airflow_provider.job.cloud import Mounts, parse_mounts
+from airflow_provider.backends.kinds import BACKEND_FOR_TYPE, LOCAL_TYPE
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.layout import DEFAULT_ROOT_DIR, Roots
+from airflow_provider.job.mounts import Mounts, parse_mounts
 from airflow_provider.job.values import parse_duration, parse_line, parse_text
-
-LOCAL_TYPE = "gpujobs_local"
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,10 @@ class ConnectionFields:
     login: str = ""
     password: str | None = field(default=None, repr=False)
     extras: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @property
+    def backend(self) -> str:
+        return BACKEND_FOR_TYPE[self.conn_type]
 
     def line(self, name: str) -> str | None:
         if name not in self.extras:

@@ -104,7 +104,7 @@ def _secret(place: Place, word: str) -> tuple[str, str]:
 def _sbatch_arguments(place: Place, words: Sequence[str], ours: Mapping[str, Any]) -> dict[str, Any]:
     if not words:
         return {}
-    if place.connection.conn_type not in ("slurm", "ssh"):
+    if place.connection.backend != "slurm":
         log.warning("Unused, as gpujobs has no such flags and there is no sbatch here: %s", " ".join(words))
         return {}
     arguments = dict(read_sbatch_words("The command line", words))

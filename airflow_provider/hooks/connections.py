@@ -6,8 +6,8 @@ from airflow.sdk import BaseHook, Connection
 from airflow.sdk.exceptions import AirflowNotFoundException
 
 from airflow_provider.backends.address import Address
-from airflow_provider.backends.connection import LOCAL_TYPE, ConnectionFields
-from airflow_provider.backends.registry import FOLDERS
+from airflow_provider.backends.connection import ConnectionFields
+from airflow_provider.backends.kinds import BACKEND_FOR_TYPE, LOCAL_TYPE
 from airflow_provider.job.errors import GpuJobsError, InvalidJob
 from airflow_provider.job.values import is_blank
 
@@ -30,7 +30,7 @@ def resolve(address: str | None, required_type: str | None = None) -> Connection
 
 
 def fields_of(connection: Connection, required_type: str | None = None) -> ConnectionFields:
-    if required_type and FOLDERS.get(connection.conn_type or "") != FOLDERS[required_type]:
+    if required_type and BACKEND_FOR_TYPE.get(connection.conn_type or "") != BACKEND_FOR_TYPE[required_type]:
         raise InvalidJob(
             f"Connection {connection.conn_id!r} has the type {connection.conn_type!r}, "
             f"not {required_type!r}. Correct its type, or use JobOperator, which runs on the backend "

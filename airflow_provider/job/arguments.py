@@ -6,13 +6,15 @@ from functools import partial
 from typing import Any
 
 from airflow_provider.job.array import parse_array
-from airflow_provider.job.cloud import PlatformSecret, parse_json_object, parse_mounts, parse_platform_secret
 from airflow_provider.job.configs import parse_configs
 from airflow_provider.job.dependencies import parse_dependencies, parse_kind
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.flags import parse_flags
+from airflow_provider.job.json_objects import parse_json_object
 from airflow_provider.job.launchers.base import parse_launcher
+from airflow_provider.job.mounts import parse_mounts
 from airflow_provider.job.outputs import parse_log_file, parse_patterns
+from airflow_provider.job.platform_secret import PlatformSecret, parse_platform_secret
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.values import (
     is_blank,

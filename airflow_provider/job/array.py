@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from airflow_provider.job.cloud import parse_json_object
 from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.json_objects import parse_json_object
 from airflow_provider.job.values import MEGABYTE, parse_count
 
 MAX_ELEMENTS = 10_000

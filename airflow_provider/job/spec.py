@@ -1,21 +1,21 @@
 """A job as plain data. `None` means "not given"."""
 
-import hashlib
-import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 
 from airflow_provider.job.array import Array
-from airflow_provider.job.cloud import Mounts, PlatformSecret
 from airflow_provider.job.dependencies import Dependency
 from airflow_provider.job.errors import InvalidJob
+from airflow_provider.job.fingerprint import Fingerprinted, fingerprint, given_fields
 from airflow_provider.job.flags import Flags
 from airflow_provider.job.launchers import Launcher, Mpi, Nsight, Place
 from airflow_provider.job.member import Member
+from airflow_provider.job.mounts import Mounts
 from airflow_provider.job.outputs import FilePattern
+from airflow_provider.job.platform_secret import PlatformSecret
 
 DEFAULT_STOP_SIGNAL = "TERM"
 DEFAULT_STOP_GRACE = timedelta(minutes=2)
@@ -45,7 +45,7 @@ class StopWarning:
 
 
 @dataclass(frozen=True)
-class JobSpec:
+class JobSpec(Fingerprinted):
     command: str | tuple[str, ...]
     launcher: Launcher | None = None
     nodes: int | None = None
@@ -243,30 +243,10 @@ class JobSpec:
     @property
     def fingerprint(self) -> str:
         return fingerprint(
-            {name: value for name, value in _given(self).items() if name not in FOR_THE_WATCHER}
+            {name: value for name, value in given_fields(self).items() if name not in FOR_THE_WATCHER}
         )
 
 
 def _count(setting: object) -> int | None:
     """The total of Slurm's `[type:]count,...`."""
     return sum(map(int, re.findall(r"(?:^|[:,])([0-9]{1,9})(?=,|$)", str(setting).strip()))) or None
-
-
-def fingerprint(value: object) -> str:
-    """Equal for equal arguments, also in a later release that knows more of them."""
-    return hashlib.sha256(json.dumps(value, sort_keys=True, default=_plain).encode()).hexdigest()
-
-
-def _plain(value: object) -> object:
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, JobSpec):
-        return value.fingerprint
-    if hasattr(value, "__dataclass_fields__"):
-        return {type(value).__name__: _given(value)}
-    return str(value)
-
-
-def _given(value: object) -> dict[str, object]:
-    settings = ((each, getattr(value, each.name)) for each in fields(value))  # type: ignore[arg-type]
-    return {each.name: setting for each, setting in settings if setting not in (each.default, {})}

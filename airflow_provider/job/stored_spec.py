@@ -12,7 +12,6 @@ from datetime import timedelta
 from typing import Any
 
 from airflow_provider.job.array import Array
-from airflow_provider.job.cloud import Mount, PlatformSecret
 from airflow_provider.job.dependencies import Dependency
 from airflow_provider.job.errors import PermanentError
 from airflow_provider.job.identity import JobRef
@@ -26,7 +25,9 @@ from airflow_provider.job.launchers import (
     Torchrun,
 )
 from airflow_provider.job.member import Member
+from airflow_provider.job.mounts import Mount
 from airflow_provider.job.outputs import FilePattern
+from airflow_provider.job.platform_secret import PlatformSecret
 from airflow_provider.job.readiness import ReadyCheck
 from airflow_provider.job.spec import JobSpec
 

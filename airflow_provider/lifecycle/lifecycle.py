@@ -11,7 +11,7 @@ from dataclasses import replace
 from datetime import timedelta
 from functools import partial
 
-from airflow_provider.backends.base import Backend, PredecessorOpen
+from airflow_provider.backends.base import Backend, Outputs, PredecessorOpen
 from airflow_provider.job.errors import GpuJobsError, Outage, Refused, Throttled
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.layout import ArrayInfo
@@ -149,10 +149,7 @@ class Lifecycle:
         if status.state is State.LOST:
             backend.cancel(state.job, Cancellation("it was given up as lost"))
         state = self._save(replace(state, ended=status, ended_at=state.ended_at or time.time()))
-        outputs = replace(backend.close_run(state.job), info=state.info)
-        is_patient = time.time() - (state.ended_at or 0) < RESULT_PATIENCE.total_seconds()
-        if outputs.trouble and status.state is State.SUCCEEDED and is_patient:
-            raise Outage(f"It has succeeded, but {outputs.trouble}")
+        outputs = _close(backend, state, status)
         elements = arrays.gather(backend, state.job, state.info.array)
         status = arrays.judge(status, state.job, state.info.array, elements)
         self._host.diary.note_submit(replace(state, job=replace(state.job, job_id=status.job_id)))
@@ -160,13 +157,22 @@ class Lifecycle:
         resumes = self._should_resume(state, status, elements)
         show_rest_of_log(backend, state.job, _unshown(ending, will_wait_again=resumes))
         status = replace(status, gpu_hours=state.earlier_gpu_hours + status.gpu_hours)
-        if resumes:
-            count = f"Resume {state.resumes + 1} of {self._order.spec.max_resumes}"
-            sequel = "A new job" if status.code_gone else count
-            log.info(
-                "Job %s ended as %s: %s. %s follows.", status.job_id, status.state, status.reason, sequel
-            )
-            return self._submit(self._submitter.plan_next_part(state, status, arrays.resumable(elements)))
+        return (
+            self._resume(state, status, elements)
+            if resumes
+            else self._report(state, status, outputs, elements)
+        )
+
+    def _resume(self, state: TaskState, status: JobStatus, elements: Mapping[int, arrays.Ran]) -> Step:
+        count = f"Resume {state.resumes + 1} of {self._order.spec.max_resumes}"
+        sequel = "A new job" if status.code_gone else count
+        log.info("Job %s ended as %s: %s. %s follows.", status.job_id, status.state, status.reason, sequel)
+        return self._submit(self._submitter.plan_next_part(state, status, arrays.resumable(elements)))
+
+    def _report(
+        self, state: TaskState, status: JobStatus, outputs: Outputs, elements: Mapping[int, arrays.Ran]
+    ) -> Done:
+        backend = self._host.connect(state.conn_id)
         try:
             result = report(state.job, status, outputs, self._host.read_secret, elements)
         except JobFailed as failure:
@@ -234,25 +240,12 @@ def pause_after(waited: float, shortest: float) -> Pause:
     return Pause(max(shortest, min(waited / 4, LONGEST_PAUSE)))
 
 
-def abandon(host: Host, reason: str) -> None:
-    """Cancel the task's job and its data movers, because nobody will watch them any more."""
-    if staging := host.load_staging():
-        cancel_or_warn(host, staging.conn_id, staging.upload.job, reason)
-    state = host.load_state()
-    if state is None or state.ended or (state.info.detached and state.job.job_id):
-        return
-    host.save_state(replace(state, abandoned=True))
-    cancel_or_warn(host, state.conn_id, state.job, reason)
-
-
-def cancel_or_warn(host: Host, conn_id: str | None, job: JobRef, reason: str) -> None:
-    name = job.job_id or job.name
-    try:
-        host.connect(conn_id).cancel(job, Cancellation(reason))
-    except GpuJobsError as error:
-        log.error("Could not cancel job %s. The next try or the reaper will. %s", name, error)
-    else:
-        log.info("Cancelled job %s: %s.", name, reason)
+def _close(backend: Backend, state: TaskState, status: JobStatus) -> Outputs:
+    outputs = replace(backend.close_run(state.job), info=state.info)
+    is_patient = time.time() - (state.ended_at or 0) < RESULT_PATIENCE.total_seconds()
+    if outputs.trouble and status.state is State.SUCCEEDED and is_patient:
+        raise Outage(f"It has succeeded, but {outputs.trouble}")
+    return outputs
 
 
 def _unshown(ending: Ending | None, will_wait_again: bool) -> LogPosition:

@@ -1,9 +1,10 @@
 """The buttons on a job task's page. Airflow asks for them on the worker, after each stint."""
 
 from typing import TYPE_CHECKING
-from urllib.parse import quote, urlsplit
 
 from airflow.sdk import BaseOperator, BaseOperatorLink, conf
+
+from airflow_provider.page_paths import TaskKey, root_of, tab_path
 
 if TYPE_CHECKING:
     from airflow.sdk.types import TaskInstanceKey
@@ -13,12 +14,9 @@ class JobPageLink(BaseOperatorLink):
     name = "Job page"
 
     def get_link(self, operator: BaseOperator, *, ti_key: "TaskInstanceKey") -> str:
-        prefix = urlsplit(conf.get("api", "base_url", fallback="")).path.rstrip("/")
-        dag, run, task = (quote(each, safe="") for each in (ti_key.dag_id, ti_key.run_id, ti_key.task_id))
-        index = (
-            f"/mapped/{ti_key.map_index}" if ti_key.map_index is not None and ti_key.map_index >= 0 else ""
-        )
-        return f"{prefix}/dags/{dag}/runs/{run}/tasks/{task}{index}/plugin/gpu-job"
+        index = -1 if ti_key.map_index is None else ti_key.map_index
+        task = TaskKey(ti_key.dag_id, ti_key.run_id, ti_key.task_id, index)
+        return root_of(conf.get("api", "base_url", fallback="")) + tab_path(task)
 
 
 class ConsoleLink(BaseOperatorLink):

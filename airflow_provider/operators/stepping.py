@@ -10,9 +10,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from airflow.sdk import BaseOperatorLink, Context
-from airflow.sdk.exceptions import AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
+from airflow.sdk.exceptions import TaskDeferralError, TaskDeferralTimeout
 
-from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.job.values import parse_switch
 from airflow_provider.operators.links import ConsoleLink, JobPageLink
 from airflow_provider.operators.templating import TemplatedOperator
@@ -21,6 +20,7 @@ if TYPE_CHECKING:
     from airflow_provider.lifecycle.steps import Stepper
     from airflow_provider.operators.host import AirflowHost
     from airflow_provider.operators.stint import Stint
+    from airflow_provider.operators.waiting import Waiting
     from airflow_provider.profiles.defaults import Defaults
     from airflow_provider.profiles.profile import Reference
 
@@ -36,9 +36,9 @@ class SteppingOperator(TemplatedOperator):
 
     conn_id: str | None
     profile: Reference | None
+    deferrable: bool | str
     _names_connection = True
     _loaded_defaults: Defaults | None = None
-    deferrable: bool | str
     _stint: Stint | None = None
 
     def execute(self, context: Context) -> Any:
@@ -63,35 +63,37 @@ class SteppingOperator(TemplatedOperator):
     def _run(
         self, context: Context, event: Mapping[str, Any] | None = None, after_watch_error: bool = False
     ) -> Any:
-        from airflow_provider.hooks.live_board import LiveBoard
         from airflow_provider.operators.assets import attach_result
         from airflow_provider.operators.failures import as_airflow_failures
         from airflow_provider.operators.host import AirflowHost
-        from airflow_provider.operators.profiles import AwaitingProfile
         from airflow_provider.operators.stint import Stint
-        from airflow_provider.operators.waiting import Waiting, read_ending
+        from airflow_provider.operators.waiting import read_ending
 
-        host = AirflowHost(
-            context, {self._conn_id: self.required_conn_type}, lambda key: self._defaults.secret(key)
-        )
+        host = AirflowHost(context, {self._conn_id: self.required_conn_type}, self._profiles_secret)
         self._stint = stint = Stint(host)
-        with as_airflow_failures():
-            try:
-                if after_watch_error:
-                    stint.count_watch_error()
-                trigger = self.trigger_path if parse_switch("deferrable", self.deferrable) else None
-                waiting = Waiting(trigger, self.execution_timeout, LiveBoard(context["ti"]))
-                make = partial(self._stepper, host)
-                stepper = make() if self.profile is None else AwaitingProfile(make, host)
-                result = stint.run(stepper, waiting, read_ending(event))
-            except AirflowTaskTimeout:
-                stint.time_out()
-                raise
-            except GpuJobsError as error:
-                stint.fail(error)
-                raise
+        with as_airflow_failures(), stint.seeing_to_the_job():
+            if after_watch_error:
+                stint.count_watch_error()
+            waiting = self._waiting(context)
+            result = stint.run(self._patient_stepper(host), waiting, read_ending(event))
         attach_result(context, self.outlets, result)
         return result
+
+    def _waiting(self, context: Context) -> Waiting:
+        from airflow_provider.hooks.live_board import LiveBoard
+        from airflow_provider.operators.waiting import Waiting
+
+        trigger = self.trigger_path if parse_switch("deferrable", self.deferrable) else None
+        return Waiting(trigger, self.execution_timeout, LiveBoard(context["ti"]))
+
+    def _patient_stepper(self, host: AirflowHost) -> Stepper:
+        from airflow_provider.operators.profiles import AwaitingProfile
+
+        make = partial(self._stepper, host)
+        return make() if self.profile is None else AwaitingProfile(make, host)
+
+    def _profiles_secret(self, key: str) -> str | None:
+        return self._defaults.secret(key)
 
     @property
     def console_url(self) -> str | None:

@@ -4,14 +4,15 @@ import logging
 import signal
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from airflow.sdk.exceptions import AirflowRuntimeError, AirflowTaskTerminated
+from airflow.sdk.exceptions import AirflowRuntimeError, AirflowTaskTerminated, AirflowTaskTimeout
 
 from airflow_provider.job.errors import GpuJobsError
-from airflow_provider.lifecycle.lifecycle import abandon, cancel_or_warn
+from airflow_provider.lifecycle.abandoning import abandon, cancel_or_warn
 from airflow_provider.lifecycle.steps import Done, Ending, Step, Stepper
 from airflow_provider.operators.host import AirflowHost, Withdrawn
 from airflow_provider.operators.waiting import Waiting
@@ -45,14 +46,26 @@ class Stint:
             raise GpuJobsError("The job's trigger keeps failing. The triggerer's log says why.")
         self._host.save_state(replace(state, watch_errors=state.watch_errors + 1))
 
-    def time_out(self) -> None:
+    @contextmanager
+    def seeing_to_the_job(self) -> Iterator[None]:
+        """For a task that ends early."""
+        try:
+            yield
+        except AirflowTaskTimeout:
+            self._time_out()
+            raise
+        except GpuJobsError as error:
+            self._fail(error)
+            raise
+
+    def _time_out(self) -> None:
         # We notice the deadline just before Airflow's own alarm rings, which would cut the cancel short.
         signal.setitimer(signal.ITIMER_REAL, 0)
         abandon(self._host, reason := "its task passed its execution_timeout")
         if (known := self._host.known_state) and known.abandoned:
             self._host.diary.note_cancel(known.job, reason)
 
-    def fail(self, error: GpuJobsError) -> None:
+    def _fail(self, error: GpuJobsError) -> None:
         """A retry adopts a job that is still there. If none will come, the job must not outlive the task."""
         if error.permanent or self._host.is_last_try:
             abandon(self._host, "its task failed")

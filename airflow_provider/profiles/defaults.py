@@ -7,7 +7,6 @@ from typing import Any, Self
 
 from airflow_provider.backends.address import Address
 from airflow_provider.backends.connection import ConnectionFields
-from airflow_provider.backends.registry import FOLDERS
 from airflow_provider.job.arguments import READERS
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.launchers.names import launcher_named
@@ -128,7 +127,7 @@ class Defaults:
             default_partition = self.connection.line("partition")
             job = layered(partitions.placement(settings, job, default_partition), job)
             partitions.check_ceilings(settings, job, default_partition)
-        elif self.backend == "lepton":
+        elif self.connection.backend == "lepton":
             job = layered(_on_lepton(settings, job), job)
         return job
 
@@ -143,16 +142,12 @@ class Defaults:
         return layered({"mounts": images.mounts_of(self.settings) or None}, {"mounts": own}).get("mounts")
 
     @property
-    def backend(self) -> str:
-        return FOLDERS[self.connection.conn_type]
-
-    @property
     def is_slurm(self) -> bool:
-        return self.backend == "slurm"
+        return self.connection.backend == "slurm"
 
     @property
     def is_cloud(self) -> bool:
-        return self.backend not in ("slurm", "local")
+        return self.connection.backend not in ("slurm", "local")
 
     def _applies(self, key: str, detached: bool) -> bool:
         if key in _LATER or (detached and key in FOR_THE_WATCHER) or (key in _OF_SLURM and not self.is_slurm):

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from airflow_provider.job.cloud import Mount, merged, parse_mounts
 from airflow_provider.job.flags import spelled
+from airflow_provider.job.json_objects import merged
+from airflow_provider.job.mounts import Mount, parse_mounts
 from airflow_provider.job.spec import ARGUMENT_FOR_FLAG
 from airflow_provider.job.values import is_blank
 

@@ -7,16 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from airflow_provider.backends.address import Address
-from airflow_provider.backends.connection import LOCAL_TYPE, ConnectionFields
-from airflow_provider.backends.registry import FOLDERS
+from airflow_provider.backends.connection import ConnectionFields
+from airflow_provider.backends.kinds import BACKEND_FOR_TYPE, LOCAL_TYPE, TYPE_FOR_BACKEND
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.values import parse_port
 from airflow_provider.profiles.settings import Settings
 
-_TYPE_FOR_EXECUTOR = {
-    **{folder: conn_type for conn_type, folder in reversed(FOLDERS.items())},
-    "none": LOCAL_TYPE,
-}
+_TYPE_FOR_EXECUTOR = {**TYPE_FOR_BACKEND, "none": LOCAL_TYPE}
 _NEEDS_NO_LOGIN = ("slurm", LOCAL_TYPE)
 # An address is stored in Airflow's database.
 _SECRET_EXTRA = re.compile(r"passw|passphrase|private.key|token$|secret$", re.IGNORECASE)
@@ -54,13 +51,13 @@ def address_of(settings: Settings, conn_id: str | None, default_conn_id: str | N
 def check_kind(settings: Settings, connection: ConnectionFields, required_type: str | None) -> None:
     if not (executor := executor_of(settings)):
         return
-    wanted = FOLDERS[_TYPE_FOR_EXECUTOR[executor]]
-    if required_type and FOLDERS[required_type] != wanted:
+    wanted = BACKEND_FOR_TYPE[_TYPE_FOR_EXECUTOR[executor]]
+    if required_type and BACKEND_FOR_TYPE[required_type] != wanted:
         raise InvalidJob(
             f"The executor of {settings.name} is {executor}, and this operator runs only on "
-            f"{FOLDERS[required_type]}. Use JobOperator, which runs where the profile says."
+            f"{BACKEND_FOR_TYPE[required_type]}. Use JobOperator, which runs where the profile says."
         )
-    if FOLDERS[connection.conn_type] != wanted:
+    if connection.backend != wanted:
         raise InvalidJob(
             f"The executor of {settings.name} is {executor}, and the connection has the type "
             f"{connection.conn_type}. Drop one of them, or name another."

@@ -10,10 +10,10 @@ from airflow.utils.session import create_session
 from fastapi import Depends, FastAPI, HTTPException, Query, Request
 from fastapi.responses import HTMLResponse
 
+from airflow_provider.page_paths import TaskKey, root_of
 from airflow_provider.ui import pages
 from airflow_provider.ui.access import readable_dags
 from airflow_provider.ui.listing import DEFAULT_DAYS, Selection
-from airflow_provider.ui.paths import TaskKey, root_of
 from airflow_provider.ui.reading import dags_with_jobs, read_task, read_tasks
 
 SECONDS_PER_DAY = 86400

@@ -9,9 +9,9 @@ from markupsafe import Markup
 
 from airflow_provider.backends.address import Address
 from airflow_provider.job.metrics import Metrics
+from airflow_provider.page_paths import tab_path
 from airflow_provider.ui import plots, timeline, wording
 from airflow_provider.ui.listing import Listing, Selection
-from airflow_provider.ui.paths import tab_path
 from airflow_provider.ui.records import ShownJob, TaskRecord, gpu_hours
 
 _STYLE, _SCRIPT = (

@@ -6,7 +6,7 @@ from urllib.parse import quote
 from airflow.configuration import conf
 from airflow.plugins_manager import AirflowPlugin
 
-from airflow_provider.ui.paths import MOUNT, TAB_ROUTE, root_of
+from airflow_provider.page_paths import MOUNT, TAB_ROUTE, root_of
 
 _CHIP = (
     '<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 24 24" fill="none" stroke="{colour}" '

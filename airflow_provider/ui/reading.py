@@ -11,7 +11,7 @@ from sqlalchemy.orm import Session
 
 from airflow_provider.hooks.task_identity import ID_FIELDS
 from airflow_provider.lifecycle.history import HISTORY_KEY, LIVE_KEY, SCRIPTS_KEY
-from airflow_provider.ui.paths import TaskKey
+from airflow_provider.page_paths import TaskKey
 from airflow_provider.ui.records import WATCHING, TaskRecord
 
 _TASK_IDS = [getattr(TaskInstance, name) for name in ID_FIELDS]

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 from airflow_provider.job.stored import from_json
 from airflow_provider.lifecycle.history import History, Live, PastJob, unpack_scripts
-from airflow_provider.ui.paths import TaskKey
+from airflow_provider.page_paths import TaskKey
 
 T = TypeVar("T")
 

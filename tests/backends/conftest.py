@@ -1,6 +1,7 @@
 import pytest
 
-from harness.clouds import CLOUDS, cloud_server
+from airflow_provider.backends.kinds import BACKENDS
+from harness.clouds import cloud_server
 from harness.host import Task, backend_for
 
 
@@ -27,8 +28,9 @@ def lepton():
         yield backend_for(server.connection())
 
 
-@pytest.fixture(params=["slurm", "local", *CLOUDS])
+@pytest.fixture(params=BACKENDS)
 def backend(request):
+    """Each folder under backends/ must have a fixture of its name here."""
     return request.getfixturevalue(request.param)
 
 

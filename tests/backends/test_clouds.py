@@ -16,8 +16,8 @@ from airflow_provider.backends.cloud.platform import Cause, LogPage
 from airflow_provider.job.errors import GpuJobsError, InvalidJob, Refused
 from airflow_provider.job.identity import JobRef, parse_job
 from airflow_provider.job.status import Cancellation, JobStatus, State
+from airflow_provider.lifecycle.abandoning import abandon
 from airflow_provider.lifecycle.follower import Follower
-from airflow_provider.lifecycle.lifecycle import abandon
 from airflow_provider.lifecycle.lookout import Lookout, Probe, Sight
 from airflow_provider.lifecycle.maintenance import Caretaker
 from airflow_provider.lifecycle.steps import Watch

@@ -10,7 +10,7 @@ from airflow_provider import JobFailed, LocalCode
 from airflow_provider.backends.base import Submission
 from airflow_provider.job.errors import GpuJobsError, Outage
 from airflow_provider.job.status import Cancellation, State
-from airflow_provider.lifecycle.lifecycle import abandon
+from airflow_provider.lifecycle.abandoning import abandon
 from harness.host import Task, order
 from harness.waiting import wait_until
 

@@ -10,9 +10,9 @@ from airflow_provider.job.metrics import Metrics
 from airflow_provider.job.status import JobStatus, Span, State
 from airflow_provider.job.stored import to_json
 from airflow_provider.lifecycle.history import History, Live, pack_scripts
+from airflow_provider.page_paths import TaskKey
 from airflow_provider.ui import pages
 from airflow_provider.ui.listing import PAGE_SIZE, Selection
-from airflow_provider.ui.paths import TaskKey
 from airflow_provider.ui.records import TaskRecord
 from airflow_provider.ui.timeline import phases
 from harness.recorded import NOON, past_job

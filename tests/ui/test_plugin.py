@@ -20,6 +20,7 @@ def test_the_plugin_imports_only_itself_and_honours_a_prefix():
 
     assert {name for name in modules if not name.startswith("airflow_provider.ui")} <= {
         "airflow_provider",
+        "airflow_provider.page_paths",
         "airflow_provider.provider_info",
     }
     assert [href.startswith("/air/gpujobs/") for href in hrefs] == [True, True]

@@ -1,10 +1,7 @@
-"""Submit, cancel and close a job on any cloud."""
+"""The backend of any cloud: its API is a Platform, and its code travels by a Mover."""
 
-import base64
-import json
-import logging
 import posixpath
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import timedelta
 
@@ -15,7 +12,6 @@ from airflow_provider.backends.base import (
     LogChunk,
     LogRange,
     Outputs,
-    PredecessorOpen,
     Removal,
     StoredRun,
     Submission,
@@ -23,22 +19,18 @@ from airflow_provider.backends.base import (
 )
 from airflow_provider.backends.checkup import Check, Finding, passed
 from airflow_provider.backends.cloud import launches, names, request
-from airflow_provider.backends.cloud.launches import Launch
+from airflow_provider.backends.cloud.creator import Creator
 from airflow_provider.backends.cloud.library import library_of
 from airflow_provider.backends.cloud.mover import Mover
 from airflow_provider.backends.cloud.observer import Observer
-from airflow_provider.backends.cloud.platform import Platform, Workload, WorkloadRequest
-from airflow_provider.backends.runner.files import parse_info, scripts_among, show_scripts
-from airflow_provider.job.cloud import PlatformSecret
-from airflow_provider.job.errors import CodeGone, GpuJobsError, InvalidJob, Outage, Refused
+from airflow_provider.backends.cloud.platform import Platform, Workload
+from airflow_provider.backends.cloud.runs import Runs
+from airflow_provider.job.errors import GpuJobsError, InvalidJob
 from airflow_provider.job.identity import JobRef, Owner
 from airflow_provider.job.layout import Roots, RunInfo
-from airflow_provider.job.sites import sites_of
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.status import Cancellation, JobStatus
 from airflow_provider.packaging.snapshot import Snapshot
-
-log = logging.getLogger(__name__)
 
 _FORGOTTEN = Outputs(trouble="the platform no longer knows the job.")
 
@@ -52,6 +44,8 @@ class CloudBackend(Backend):
         self._mover = mover
         self._library = library_of(platform.site)
         self._observer = Observer(platform, self._library)
+        self._runs = Runs(platform, roots.root_dir)
+        self._creator = Creator(platform, roots.root_dir, mover)
         self.lost_after = lost_after
 
     def describe(self) -> str:
@@ -76,7 +70,7 @@ class CloudBackend(Backend):
         launches.check_each(spec, self._check_pod)
 
     def _check_pod(self, spec: JobSpec) -> None:
-        if not self._prepared(spec).image:
+        if not self._platform.prepare(spec, self._roots.root_dir).image:
             raise InvalidJob("image is missing, and a cloud job needs one. Set it here or on the connection.")
         # A checkpoint that is written beside the volumes would vanish with its pod.
         checkpoints = self._checkpoint_path(spec.checkpoint_dir or ".")
@@ -101,48 +95,16 @@ class CloudBackend(Backend):
         return self._mover.finish(upload)
 
     def new_run_dir(self, owner: Owner, *, is_group: bool = False) -> str:
-        return self._run_dir(names.job_name(owner, is_group))
+        return self._runs.run_dir(names.job_name(owner, is_group))
 
     def checkpoint_dir(self, owner: Owner, chosen: str | None) -> str:
         return self._checkpoint_path(chosen or owner.checkpoint_path)
 
     def submit(self, submission: Submission) -> str:
-        name, digest = JobRef(submission.run_dir).name, submission.info.code_digest
-        existing = self._existing(name, submission.info.owner)
-        if name in existing:
-            return existing[name].id
-        if digest and not self._mover.has(digest):
-            raise CodeGone("The job's code is not on the volume.")
-        submission, needed = launches.plan(submission, self._prepared)
-        scripts: dict[str, str] = {}
-        try:
-            # The first comes last: once it exists, the whole group does.
-            for launch in reversed(needed):
-                if launch.name not in existing:
-                    existing[launch.name] = self._create(submission, launch, scripts)
-        except Refused:
-            self._stop_all(existing.values())
-            if submission.secret_values:
-                self._delete_secrets(name)
-            raise
-        if name in self._library.cancellations:
-            self._stop_all(existing.values())
-            raise _cancelled(name)
-        return existing[name].id
+        return self._creator.submit(submission)
 
     def preview(self, submission: Submission) -> Mapping[str, str]:
-        try:
-            self.check(submission.spec)
-            submission, needed = launches.plan(submission, self._prepared)
-            scripts: dict[str, str] = {}
-            for launch in needed:
-                held = {name: PlatformSecret(launch.name, name) for name in launch.secret_values}
-                files, _ = self._request(submission, launch, held, scripts)
-                scripts = files | scripts
-        except Outage as error:
-            log.warning("The request is left out, as it holds ids that only the platform knows. %s", error)
-            scripts = request.job_files(submission, self._platform, *sites_of(submission.spec)[:1])
-        return scripts_among(scripts)
+        return self._creator.preview(submission, self.check)
 
     def poll(self, jobs: Collection[JobRef]) -> Mapping[JobRef, JobStatus | None]:
         uploads = [job for job in jobs if _is_upload(job)]
@@ -166,7 +128,7 @@ class CloudBackend(Backend):
                 self._platform.stop(workload)
         if job.run_dir:
             # Its task may never come back to close the run.
-            self._delete_secrets(job.name)
+            self._runs.delete_secrets(job.name)
         return None
 
     def close_run(self, job: JobRef) -> Outputs:
@@ -176,12 +138,12 @@ class CloudBackend(Backend):
         if not job.run_dir:
             return Outputs()
         if (workload := self._observer.workload(job, fresh=True)) is None:
-            self._delete_secrets(job.name)
+            self._runs.delete_secrets(job.name)
             return _FORGOTTEN
         outputs = self._outputs(workload)
         info = outputs.info
         if info is None or info.secret_keys:
-            self._delete_secrets(job.name)
+            self._runs.delete_secrets(job.name)
         if info and info.code_digest and outputs.record.events.keys() & {"code_gone", "damaged_code"}:
             self._mover.forget(info.code_digest)
         return outputs
@@ -191,7 +153,7 @@ class CloudBackend(Backend):
         return self._outputs(workload) if workload else _FORGOTTEN
 
     def _outputs(self, workload: Workload) -> Outputs:
-        entry, info = self._observer.read_ending(workload), self._info(workload)
+        entry, info = self._observer.read_ending(workload), self._runs.info(workload)
         parts = {
             name: Outputs(part.result if entry.is_settled else b"", part.last_output(LOG_TAIL_BYTES))
             for name, part in list(entry.story.parts.items())
@@ -213,35 +175,14 @@ class CloudBackend(Backend):
         return self._platform.console_url(job_id)
 
     def inventory(self) -> Inventory:
-        live = [
-            workload for workload in self._platform.list(names.JOB, history=False) if workload.phase.is_live
-        ]
-        # An ended run is open for as long as the platform holds its secrets.
-        ended = set(self._platform.runs_with_secrets()) - {workload.name for workload in live}
-        unclosed = [
-            each for name in ended if name.startswith(names.JOB) for each in self._platform.list(name)
-        ]
-        # Of a group, the first workload stands for all, if it is among them.
-        by_run = {
-            names.run_name(each.name): each
-            for each in sorted((*unclosed, *live), key=lambda each: each.name, reverse=True)
-        }
-        runs = [
-            StoredRun(self._job_of(each), self._info(each), timedelta(0), False) for each in by_run.values()
-        ]
         uploads = [
             StoredRun(upload, RunInfo(owner, 0, ""), timedelta(0), False)
             for upload, owner in self._mover.live_uploads().items()
         ]
-        return Inventory([*runs, *uploads], [])
+        return Inventory([*self._runs.unclosed(), *uploads], [])
 
     def find_ended(self, name_or_id: str) -> StoredRun | None:
-        listed = self._platform.list(name_or_id) if name_or_id.startswith(names.JOB) else ()
-        found = next((each for each in listed if each.name == name_or_id), None) or self._platform.get(
-            name_or_id
-        )
-        info = found and found.name.startswith(names.JOB) and self._info(found)
-        return StoredRun(self._job_of(found), info, timedelta(0), False) if found and info else None
+        return self._runs.find_ended(name_or_id)
 
     def remove(self, removal: Removal) -> int:
         raise InvalidJob(
@@ -249,82 +190,12 @@ class CloudBackend(Backend):
             "path, with a gpujobs_local connection that has the same root_dir."
         )
 
-    def _create(self, submission: Submission, launch: Launch, scripts: dict[str, str]) -> Workload:
-        """`scripts` gathers the requests of a group, until its first workload shows them all."""
-        values = launch.secret_values
-        held = self._platform.put_secrets(launch.name, values) if values else {}
-        files, wanted = self._request(submission, launch, held, scripts)
-        if "run.json" in files:
-            show_scripts(submission, files | scripts)
-        return self._platform.create(wanted)
-
-    def _request(
-        self,
-        submission: Submission,
-        launch: Launch,
-        held: Mapping[str, PlatformSecret],
-        scripts: dict[str, str],
-    ) -> tuple[dict[str, str], WorkloadRequest]:
-        files = request.job_files(submission, self._platform, launch.site)
-        wanted = request.job_request(submission, launch, files, {**launch.spec.platform_secrets, **held})
-        body = self._platform.preview(request.for_display(wanted))
-        scripts[f"request {launch.name}"] = json.dumps(body, indent=2)
-        return files, wanted
-
-    def _stop_all(self, workloads: Iterable[Workload]) -> None:
-        for workload in workloads:
-            self._platform.stop(workload)
-
-    def _prepared(self, spec: JobSpec) -> JobSpec:
-        return self._platform.prepare(spec, self._roots.root_dir)
-
     def _checkpoint_path(self, path: str) -> str:
         if path.startswith("~"):
             raise InvalidJob("checkpoint_dir cannot start with ~ on a cloud, where a pod's home is not kept.")
         root = self._roots.checkpoint_root or f"{self._roots.root_dir}/checkpoints"
         return posixpath.normpath(posixpath.join(root, path))
 
-    def _run_dir(self, name: str) -> str:
-        return f"{self._roots.root_dir}/runs/{name}"
-
-    def _job_of(self, workload: Workload) -> JobRef:
-        name = names.run_name(workload.name)
-        return JobRef(self._run_dir(name), workload.id if workload.name == name else None)
-
-    def _info(self, workload: Workload) -> RunInfo | None:
-        return parse_info(base64.b64decode(self._platform.variables(workload).get(request.RUN_INFO, "")))
-
-    def _existing(self, name: str, owner: Owner) -> dict[str, Workload]:
-        """This run's workloads by name. Raises if another run of its task stands in the way."""
-        listed = sorted(
-            self._platform.list(names.task_prefix(name)), key=lambda each: each.name, reverse=True
-        )
-        own = {each.name: each for each in listed if names.run_name(each.name) == name}
-        if name in own:
-            return own
-        if name in self._library.cancellations:
-            raise _cancelled(name)
-        for workload in (each for each in listed if each.name not in own):
-            is_in_the_way = workload.name > name or workload.phase.is_live
-            if is_in_the_way and (info := self._info(workload)) and info.owner == owner:
-                if workload.name > name:
-                    raise _cancelled(name)
-                raise PredecessorOpen(self._job_of(workload))
-        return own
-
-    def _delete_secrets(self, name: str) -> None:
-        try:
-            holders = self._platform.runs_with_secrets() if names.is_group(name) else [name]
-            for holder in holders:
-                if names.run_name(holder) == name:
-                    self._platform.delete_secrets(holder)
-        except Refused as error:
-            log.warning("If the platform holds secrets named %s, delete them by hand. %s", name, error)
-
 
 def _is_upload(job: JobRef) -> bool:
     return job.run_dir is not None and job.name.startswith(names.MOVER)
-
-
-def _cancelled(name: str) -> GpuJobsError:
-    return GpuJobsError(f"{name} was cancelled while it was being submitted.")

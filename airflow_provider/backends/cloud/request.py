@@ -23,9 +23,9 @@ from airflow_provider.backends.runner.render import (
     supervisor_values,
 )
 from airflow_provider.backends.store.scripts import CHECKOUT_CODE
-from airflow_provider.job.cloud import PlatformSecret
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.identity import JobRef
+from airflow_provider.job.platform_secret import PlatformSecret
 from airflow_provider.job.result import MAX_RESULT_BYTES
 from airflow_provider.job.sites import Site, sites_of
 from airflow_provider.job.spec import JobSpec

@@ -4,7 +4,7 @@ import re
 from urllib.parse import urlsplit
 
 from airflow_provider.backends.base import Backend
-from airflow_provider.backends.cloud.connection import cloud_backend
+from airflow_provider.backends.cloud.assembly import cloud_backend
 from airflow_provider.backends.cloud.platform import Platform
 from airflow_provider.backends.connection import ConnectionFields
 from airflow_provider.backends.dgx_cloud.platform import RunaiPlatform

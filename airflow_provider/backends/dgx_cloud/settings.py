@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from airflow_provider.job.cloud import Mounts
+from airflow_provider.job.mounts import Mounts
 
 
 @dataclass(frozen=True)

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 from airflow_provider.backends.base import Backend
-from airflow_provider.backends.registry import FOLDERS
 from airflow_provider.backends.rundir.backend import RunDirBackend
 from airflow_provider.cli.job_command import JobFlags
 from airflow_provider.cli.orders import build_order
@@ -37,12 +36,12 @@ _QUOTED_LINES = 20
 
 
 def enterable(place: Place) -> RunDirBackend:
-    if FOLDERS[place.connection.conn_type] not in ("slurm", "local"):
+    if not isinstance(place.backend, RunDirBackend):
         raise InvalidJob(
             "Shells and dev spaces need Slurm or this machine, and this connection leads to a cloud. "
             "Use the terminal in the cloud's own console."
         )
-    return cast(RunDirBackend, place.backend)
+    return place.backend
 
 
 def holding_order(place: Place, flags: JobFlags, command: Sequence[str], default_limit: timedelta) -> Order:

@@ -1,4 +1,4 @@
-"""What the clouds' connections share."""
+"""Make a backend of a cloud's platform, by the extras that all clouds' connections share."""
 
 import posixpath
 
