@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import json
 import re
+import secrets
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,7 @@ from harness.host import backend_for
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
 OPERATORS = (CHECKOUT / "docs/operators.md").read_text()
+RESULTS = (CHECKOUT / "docs/outputs.md").read_text().split("\n### GPU usage")[0]
 GROUPS = (CHECKOUT / "docs/groups.md").read_text()
 
 
@@ -71,21 +73,16 @@ def test_a_python_example_constructs(source, tmp_path):
         check_code(names["code"])
 
 
-@pytest.mark.parametrize("text", examples(r"""(?:```json\n|--conn-json ')(\{\s*"conn_type".*?)(?:```|')"""))
+@pytest.mark.parametrize("text", examples(r'```json\n(\{\s*"conn_type".*?)```'))
 def test_a_connection_example_makes_a_backend(text):
     connection = json.loads(text)
     backend_for(connection)
     assert connection.get("extra", {}).keys() <= extras_of_forms()
 
 
-def test_the_readme_shows_the_dag_that_the_demo_runs():
-    assert (CHECKOUT / "dags_examples/first_job.py").read_text() in (CHECKOUT / "README.md").read_text()
-
-
-def test_the_groups_page_shows_its_example_and_holds_the_arguments_and_checks():
+def test_the_groups_page_holds_the_arguments_and_checks():
     own = inspect.signature(airflow_provider.JobGroup.member).parameters.keys() - {"self", "arguments"}
 
-    assert (CHECKOUT / "dags_examples/group.py").read_text() in GROUPS
     assert row_names("Arguments", GROUPS) == {*GROUP_ONLY, *own, "ready", "share"}
     assert set(re.findall(r"^\| `([A-Z]\w+)\(", GROUPS, re.MULTILINE)) == {
         each.__name__ for each in Readiness.__subclasses__()
@@ -106,7 +103,7 @@ def test_the_tables_hold_exactly_the_operators_arguments():
 
 def test_the_tables_hold_exactly_the_variables_and_the_result():
     assert row_names("Inside a job") == set(JOB_VARIABLES)
-    assert row_names("The result") == set(JobResult.__annotations__)
+    assert row_names("The result", RESULTS) == set(JobResult.__annotations__)
 
 
 @pytest.mark.parametrize("command", ["sbatch", "srun"])
@@ -122,7 +119,8 @@ def test_every_extra_of_a_connection_is_described():
     described = re.findall(
         r"`(\w+)`",
         "".join(
-            (CHECKOUT / f"docs/{page}.md").read_text() for page in ("connections", "dgx-cloud", "lepton")
+            (CHECKOUT / f"docs/{page}.md").read_text()
+            for page in ("connections", "clouds", "dgx-cloud", "lepton")
         ),
     )
     assert settings | extras_of_forms() <= set(described)
@@ -135,6 +133,35 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.+)", target.read_text(errors="replace"), re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
             assert anchor in ["", *anchors], f"{page.name} links to {path}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    table = (CHECKOUT / "README.md").read_text().split("\n## Manual\n")[1]
+    assert set(re.findall(r"\(docs/([\w-]+\.md)", table)) == {
+        page.name for page in CHECKOUT.glob("docs/*.md")
+    }
+
+
+def test_the_pages_that_the_source_names_exist():
+    source = "".join(file.read_text() for file in CHECKOUT.glob("airflow_provider/**/*.py"))
+    named = set(re.findall(r"\bdocs/[\w-]+\.md", source))
+    assert named and [page for page in named if not (CHECKOUT / page).is_file()] == []
+
+
+def test_the_local_quick_start_runs(airflow, tmp_path):
+    section = (CHECKOUT / "docs/quickstart.md").read_text().split("\n## Local\n")[1].split("\n## ")[0]
+    connection, source = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
+    conn_id = airflow.add_connection(
+        secrets.token_hex(4), {**json.loads(connection), "extra": {"root_dir": str(tmp_path)}}
+    )
+
+    run = airflow.trigger(
+        airflow.add_dag(source.replace('"hello"', "DAG_ID").replace('"training"', repr(conn_id)))
+    )
+
+    run.wait("success")
+    assert run.xcom("report") == "2 nodes said hello"
+    assert sorted(re.findall(r"Hello from node (\d)", run.log("greet"))) == ["0", "1"]
 
 
 def test_the_profiles_page_holds_exactly_the_keys_and_its_example_loads(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""Bring a snapshot into the store on a cloud's volume. docs/data-mover.md describes the routes."""
+"""Bring a snapshot into the store on a cloud's volume. docs/clouds.md describes the routes."""
 
 from airflow_provider.backends.cloud.mover.base import Mover
 
