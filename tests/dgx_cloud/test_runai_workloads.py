@@ -88,6 +88,12 @@ def test_each_node_gets_one_pod_that_knows_its_rank(runai, driver, nodes, framew
     assert driver.log(driver.platform.list("gj")[0]) == b"0\n"
 
 
+def test_a_workload_with_an_external_name_has_its_log_under_that_name(runai, driver):
+    running(runai, driver)
+    runai.workloads[0].shown["externalWorkloadName"] = "ew-training-1"
+    assert driver.log(driver.platform.list("gj")[0]) == b"up\n"
+
+
 @pytest.mark.parametrize("nodes", [1, 2])
 def test_stopping_frees_every_pod_and_may_be_repeated(runai, driver, nodes):
     workload = running(runai, driver, nodes=nodes)

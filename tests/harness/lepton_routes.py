@@ -54,7 +54,7 @@ class Routes:
     def reservations(self, group):
         demand(group in SHAPES, "node group not found", 404)
         return [
-            reply(NodeReservation, {"metadata": {"id": key}, "spec": {"display_name": name}})
+            reply(NodeReservation, {"metadata": {"id": key, "name": name}, "spec": {}})
             for key, name in RESERVATIONS.items()
         ]
 
@@ -64,6 +64,9 @@ class Routes:
             {"name": name, "cpu": cpus, "memory_in_mb": memory, **({"accelerator_num": gpus} if gpus else {})}
             for name, (gpus, cpus, memory) in SHAPES.get(node_groups, {}).items()
         ]
+        if specs:
+            specs[0]["listable_in"] = ["pod", "Job"]
+            specs.append({"name": "cpu.endpoint", "cpu": 0.5, "listable_in": ["deployment"]})
         return [reply(Shape, {"metadata": {"id": spec["name"]}, "spec": spec}) for spec in specs]
 
     def create(self, body):

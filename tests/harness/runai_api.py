@@ -28,7 +28,7 @@ _ROUTES = (
     ("POST", _CREDENTIALS, "create_credential"),
     ("GET", _CREDENTIALS, "list_credentials"),
     ("DELETE", f"{_CREDENTIALS}/{_ID}", "delete_credential"),
-    ("GET", r"/cluster-api/api/v1/([^/]+)/workloads/(\w+/\w+)/([^/]+)/logs/download", "download_log"),
+    ("GET", r"/cluster-api/api/v1/([^/]+)/workloads/(\w+/\w+/[^/]+)/logs/download", "download_log"),
 )
 
 
@@ -169,9 +169,9 @@ class RunaiApi:
         require(self.credentials.pop(asset_id, None), "asset not found", 404)
         return 202, conforming("HttpResponse", {"code": 202, "message": "Accepted"})
 
-    def download_log(self, query, body, project, kind, name):
+    def download_log(self, query, body, project, path):
         for workload in reversed(self.workloads):
-            if (workload.project["name"], workload.log_kind, workload.name) == (project, kind, name):
+            if (workload.project["name"], workload.log_path) == (project, path):
                 require(workload.pods, "container is waiting to start")
                 # Without a pod's name, nothing promises the first one.
                 for pod in reversed(workload.pods_with_logs):

@@ -44,9 +44,11 @@ class RunaiWorkload:
         return self.spec.get("compute", {}).get("gpuDevicesRequest", 0)
 
     @property
-    def log_kind(self):
+    def log_path(self):
+        if external_name := self.shown.get("externalWorkloadName"):
+            return f"external/external/{external_name}"
         framework = self.spec.get("distributedFramework")
-        return f"distributed/{framework.lower()}" if framework else "training/runai"
+        return f"distributed/{framework.lower()}/{self.name}" if framework else f"training/runai/{self.name}"
 
     @property
     def pods_with_logs(self):
@@ -88,6 +90,7 @@ class RunaiWorkload:
 
     def record(self, cluster_id):
         variables = self.spec.get("environmentVariables", [])
+        framework = self.spec.get("distributedFramework")
         failed = {
             "type": "Failed",
             "status": "True",
@@ -107,7 +110,7 @@ class RunaiWorkload:
             **{"createdAt": self.created_at, "deletedAt": self.deleted_at, "runningPods": len(self._running)},
             **{"phase": self.phase, "k8sPhase": self.phase, "phaseMessage": self.message},
             "type": "Distributed" if self.collection == "distributed" else "Training",
-            "distributedFramework": self.spec.get("distributedFramework", ""),
+            "distributedFramework": f"{framework}Job" if framework else "",
             "conditions": [failed] if self.phase == "Failed" else [],
             "environmentVariables": {each["name"]: each.get("value", "") for each in variables},
         }

@@ -27,8 +27,8 @@ class Cursor:
 
 
 def read_log(client: Client, cluster_url: str, name: str, place: Place, cursor: Cursor) -> LogPage:
-    kind = f"{place.type}/{place.framework.name.lower() if place.is_distributed else 'runai'}"
-    url = f"{cluster_url}/cluster-api/api/v1/{quote(place.project)}/workloads/{kind}/{name}/logs/download"
+    workloads = f"{cluster_url}/cluster-api/api/v1/{quote(place.project)}/workloads"
+    url = f"{workloads}/{_path(name, place)}/logs/download"
     params = {"pod": f"{name}-{place.framework.head_role}-0"} if place.is_distributed else {}
     try:
         for start in (cursor, Cursor()):
@@ -42,6 +42,13 @@ def read_log(client: Client, cluster_url: str, name: str, place: Place, cursor: 
     except requests.RequestException as error:
         raise Outage(f"The log of {name} broke off: {error}") from error
     return LogPage(b"", cursor)
+
+
+def _path(name: str, place: Place) -> str:
+    """As Run:ai's console builds it."""
+    if place.external_name:
+        return f"external/external/{quote(place.external_name)}"
+    return f"{place.type}/{place.framework.name.lower() if place.is_distributed else 'runai'}/{name}"
 
 
 def _page_after(cursor: Cursor, blocks: Iterable[bytes]) -> LogPage | None:

@@ -26,6 +26,8 @@ class Place:
     cluster_id: str
     type: str
     framework: Framework = PYTORCH
+    # If Run:ai gives one, the cluster knows the workload's log only by this name.
+    external_name: str | None = None
 
     @property
     def is_distributed(self) -> bool:
@@ -37,9 +39,11 @@ class Place:
 
 
 def read_workload(record: Json) -> Workload:
-    framework = FRAMEWORKS.get(str(record.get("distributedFramework")).lower())
+    # What was created as "TF" is listed by its kind in Kubernetes, "TFJob".
+    framework = FRAMEWORKS.get(str(record.get("distributedFramework")).lower().removesuffix("job"))
     kind = "distributed" if framework else str(record["type"]).lower()
-    place = Place(record["projectName"], record["clusterId"], kind, framework or PYTORCH)
+    external_name = record.get("externalWorkloadName")
+    place = Place(record["projectName"], record["clusterId"], kind, framework or PYTORCH, external_name)
     return Workload(record["id"], record["name"], _phase(record), _message(record), place)
 
 

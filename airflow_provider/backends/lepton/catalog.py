@@ -53,7 +53,9 @@ class Catalog:
         # Lepton's own command line tries the id and then the name.
         for key in (group.id, group.name):
             if found := self._look_up("/shapes", node_groups=key, purpose="job"):
-                return list({shape.name: shape for shape in map(_shape, found)}.values())
+                return list(
+                    {shape.name: shape for shape in map(_shape, filter(_is_for_jobs, found))}.values()
+                )
         return []
 
     def reservation_id(self, group: NodeGroup, name: str) -> str:
@@ -90,8 +92,13 @@ def _name(record: Json) -> str:
 
 def _node_group(record: Json) -> NodeGroup:
     volumes = _part(record, "spec").get("volumes") or []
-    sources = tuple(f"node-{each.get('from')}:{each.get('name')}" for each in volumes)
+    sources = tuple(f"node-{str(each.get('from')).lower()}:{each.get('name')}" for each in volumes)
     return NodeGroup(str(_part(record, "metadata").get("id")), _name(record), sources)
+
+
+def _is_for_jobs(shape: Json) -> bool:
+    """Lepton's own command line does not trust `purpose` to leave the others out."""
+    return "job" in map(str.lower, _part(shape, "spec").get("listable_in") or ["job"])
 
 
 def _shape(record: Json) -> Shape:
