@@ -6,12 +6,12 @@ from typing import Any
 from airflow.sdk.execution_time.xcom import XCom
 
 from airflow_provider.hooks.task_states import task_state
+from airflow_provider.job import airflow_states
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.stored import from_json, to_json
 
 XCOM_KEY = "gpujobs_group"
-_FINAL_STATES = ("success", "failed", "skipped", "upstream_failed", "removed", "deleted")
-_WORKING_STATES = ("running", "deferred")
+_FINAL_STATES = (*airflow_states.FINAL, "deleted")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class View:
 
     @property
     def is_at_work(self) -> bool:
-        return self.state in _WORKING_STATES
+        return self.state in airflow_states.WORKING
 
     @property
     def live_notice(self) -> Notice | None:

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from airflow.sdk import Variable
 from airflow.sdk.exceptions import AirflowRuntimeError
 
-from airflow_provider.job.errors import Outage
-
 log = logging.getLogger(__name__)
 
 
@@ -23,10 +21,8 @@ class LedgerVariable:
         return "gpujobs_ledger_" + hashlib.sha256(f"{self.site}\0{self.root_dir}".encode()).hexdigest()[:16]
 
     def read(self) -> str | None:
-        try:
-            text: str | None = Variable.get(self.key, default=None)
-        except AirflowRuntimeError as error:
-            raise Outage(f"Could not read the Variable {self.key}: {error}") from error
+        """Airflow answers an outage with the default, too. That only has code sent again."""
+        text: str | None = Variable.get(self.key, default=None)
         return text
 
     def write(self, text: str) -> None:

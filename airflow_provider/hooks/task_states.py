@@ -2,10 +2,8 @@
 
 from airflow.sdk.execution_time.task_runner import RuntimeTaskInstance
 
+from airflow_provider.job import airflow_states
 from airflow_provider.job.identity import Owner
-
-# In each of these, a try is at work on the task's job or will come to adopt or replace it.
-ONGOING_STATES = ("running", "deferred", "scheduled", "queued", "up_for_retry")
 
 
 def task_state(dag_id: str, run_id: str, task_id: str, map_index: int) -> str | None:
@@ -21,4 +19,4 @@ def task_state(dag_id: str, run_id: str, task_id: str, map_index: int) -> str | 
 
 def is_task_live(owner: Owner) -> bool:
     state = task_state(owner.dag_id, owner.run_id, owner.task_id, owner.map_index)
-    return state in (*ONGOING_STATES, "restarting")
+    return state in (*airflow_states.ONGOING, "restarting")

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Self
 
+from airflow_provider.job import airflow_states
+
 QUOTED_FAILURES = 3
 
 
@@ -39,7 +41,7 @@ class Cancellation:
     @classmethod
     def for_task_in(cls, state: str | None) -> Self:
         """After a clear, the task may already be in any state of its next try."""
-        was_marked = state in ("failed", "success", "skipped", "upstream_failed", "removed")
+        was_marked = state in airflow_states.FINAL
         return cls(f"its task was marked {state}" if was_marked else "its task was cleared or deleted")
 
 

@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from airflow.sdk import Context, Variable
+from airflow.sdk import NEVER_EXPIRE, Context
 from airflow.sdk.exceptions import AirflowRuntimeError
-from airflow.sdk.execution_time.context import NEVER_EXPIRE
 from airflow.sdk.log import mask_secret
 
 from airflow_provider.backends.base import Backend
 from airflow_provider.hooks.connections import find_connection
 from airflow_provider.hooks.fetch_target import fetch_target, save_file
 from airflow_provider.hooks.registry import connect
-from airflow_provider.hooks.task_states import ONGOING_STATES, task_state
+from airflow_provider.hooks.task_states import task_state
+from airflow_provider.hooks.variables import read_variable
+from airflow_provider.job import airflow_states
 from airflow_provider.job.identity import Owner
 from airflow_provider.job.status import Cancellation
 from airflow_provider.job.stored import from_json, to_json
@@ -103,7 +104,7 @@ class AirflowHost:
             log.warning("The task's state is unknown, so its job counts as wanted: %s", error)
             return
         # A clear makes a running task "restarting". With no state it was only reset, and will adopt its job.
-        if state not in (*ONGOING_STATES, None):
+        if state not in (*airflow_states.ONGOING, None):
             raise Withdrawn(Cancellation.for_task_in(state).reason)
 
     def connect(self, conn_id: str | None) -> Backend:
@@ -132,11 +133,10 @@ def started_at(context: Context) -> float:
 
 def read_secret(held_secret: ReadSecret, key: str) -> str | None:
     """One that the profile holds, else a Variable."""
-    value = held_secret(key) or Variable.get(key, default=None)
-    if value is None:
-        return None
-    mask_secret(str(value))
-    return str(value)
+    value = held_secret(key) or read_variable(key)
+    if value is not None:
+        mask_secret(value)
+    return value
 
 
 def _git_login(conn_id: str) -> GitLogin:

@@ -6,15 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self, TypeVar
 
+from airflow_provider.job import airflow_states
 from airflow_provider.job.stored import from_json
 from airflow_provider.lifecycle.history import History, Live, PastJob, unpack_scripts
 from airflow_provider.page_paths import TaskKey
 
 T = TypeVar("T")
-
-WATCHING = ("running", "deferred")
-_WAITING = ("scheduled", "queued")
-_FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
 
 
 @dataclass(frozen=True)
@@ -66,12 +63,14 @@ class TaskRecord:
 
     @property
     def is_finished(self) -> bool:
-        return self.state in _FINISHED
+        return self.state in airflow_states.FINAL
 
     @property
     def is_watching(self) -> bool:
         """A task that waits for a new try still has the last try's XCom."""
-        return self.state in WATCHING or (self.state in _WAITING and self.is_resuming)
+        return self.state in airflow_states.WORKING or (
+            self.state in airflow_states.WAITING and self.is_resuming
+        )
 
     def jobs(self, now: float) -> list[ShownJob]:
         """Oldest first."""
