@@ -42,6 +42,7 @@ _SHORT_BARE = {
     "W": "wait",
     "k": "no-kill",
     "s": "oversubscribe",
+    "v": "verbose",
 }
 _OURS = {"output": "log_file", "error": "stderr_file", "array": "array"}
 _NAMES = ("account", "partition", "qos")

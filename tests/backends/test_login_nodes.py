@@ -130,6 +130,22 @@ def test_a_named_cluster_and_a_wrapper_that_talks(cluster, code):
     assert (talker / "sbatch.said").read_text() == f"{result['job_id']};test\n"
 
 
+def test_a_live_job_that_an_old_squeue_leaves_out_of_all_states(cluster):
+    all_before_22_05 = "PD,R,S,CD,CA,F,TO,NF,PR,BF,DL,OOM,CG,CF,RV,SE"
+    old = wrapper(cluster, "squeue", f'exec "$real" "${{@/#--states=all/--states={all_before_22_05}}}"')
+    backend = backend_for(cluster.connection(login_setup=f"PATH={old}:$PATH"))
+    task = Task(backend)
+    start_running(task, "echo it is up; sleep 300")
+
+    cluster.run("scancel", "--signal=STOP", task.job.job_id)
+    try:
+        wait_until(lambda: cluster.run("squeue", "-h", f"-j{task.job.job_id}", "-o%T").strip() == "STOPPED")
+        assert backend.poll([task.job])[task.job].reason == "STOPPED"
+    finally:
+        cluster.run("scancel", "--signal=CONT", task.job.job_id)
+        cluster.run("scancel", task.job.job_id)
+
+
 @pytest.mark.parametrize("over_ssh", [True, False])
 def test_a_command_prefix(cluster, code, over_ssh):
     prefix = ["env", "THROUGH=the prefix"]

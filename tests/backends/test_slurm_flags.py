@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from airflow_provider import GitCode, LocalCode
+from airflow_provider.backends.slurm.request import overruling_variables
 from airflow_provider.job.errors import InvalidJob, Refused
 from harness.host import Task, backend_for
 
@@ -143,6 +144,14 @@ def test_the_users_sbatch_variables_do_not_overrule(held):
 
 def test_an_sbatch_variable_still_fills_in_what_nothing_sets(held):
     assert not missing(held(exported(PARTITION="down")), "Partition=down")
+
+
+def test_a_variable_of_a_newer_slurm_that_is_not_named_after_its_flag():
+    assert "SBATCH_SEGMENT_SIZE" in overruling_variables({"segment": "4"})
+
+
+def test_directives_in_host_setup_are_comments(held):
+    assert "Partition=batch" in held(host_setup="true\n#PBS -q down\n#SBATCH --partition=small")
 
 
 def test_srun_flags_and_a_job_that_exports_nothing(slurm):

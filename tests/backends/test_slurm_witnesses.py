@@ -9,7 +9,7 @@ import pytest
 from airflow_provider.backends.slurm.refusals import submit_error
 from airflow_provider.backends.slurm.rows import SEPARATOR, Row, parse_queue
 from airflow_provider.backends.slurm.verdict import job_status
-from airflow_provider.job.errors import Refused, Throttled
+from airflow_provider.job.errors import GpuJobsError, Refused, Throttled
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.record import parse_record
 from airflow_provider.job.status import Cancellation
@@ -170,6 +170,12 @@ def test_the_queues_exit_code_is_read_in_the_old_and_the_new_spelling(printed, c
     [row] = parse_queue(SEPARATOR.join(["7", "FAILED", printed, *[""] * 7, ""]))
 
     assert row.exit_code == code
+
+
+def test_busy_ports_are_no_lasting_refusal():
+    error = submit_error("sbatch: error: Batch job submission failed: Required ports are in use")
+
+    assert type(error) is GpuJobsError
 
 
 def test_a_full_queue_is_waited_out():

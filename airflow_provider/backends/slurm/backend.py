@@ -28,7 +28,7 @@ from airflow_provider.job.layout import Roots
 from airflow_provider.job.record import Record
 from airflow_provider.job.sites import sites_of
 from airflow_provider.job.spec import JobSpec
-from airflow_provider.job.status import JobStatus
+from airflow_provider.job.status import JobStatus, State
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,13 @@ class _Sighting:
     def is_live(self) -> bool:
         row = self.deciding_row
         return row is not None and not verdict.is_final(row)
+
+    @property
+    def may_be_hidden(self) -> bool:
+        """Before 22.05, `--states=all` leaves out live jobs in states such as REQUEUE_HOLD and SIGNALING."""
+        if self.is_live or not self.job_id or (self.rows and not self.marks):
+            return False
+        return self.record.outcome().state not in (State.SUCCEEDED, State.FAILED)
 
     @property
     def live_ids(self) -> set[str]:
@@ -176,8 +183,15 @@ class SlurmBackend(RunDirBackend):
         answer = self._call(script, reading.path_list(str(job.run_dir) for job in ours))
         queue, _, records = answer.partition(b"\0")
         record_of = dict(zip(ours, reading.parse_records(records), strict=True))
-        rows = _index(parse_queue(queue.decode(errors="replace")))
-        return [_sighting(job, *record_of.get(job, (Record(), None)), rows) for job in jobs]
+
+        def sightings(listed: bytes) -> list[_Sighting]:
+            rows = _index(parse_queue(listed.decode(errors="replace")))
+            return [_sighting(job, *record_of.get(job, (Record(), None)), rows) for job in jobs]
+
+        seen = sightings(queue)
+        if any(each.may_be_hidden for each in seen):
+            return sightings(queue + self._call(self._commands.queue(other_ids, only_live=True)))
+        return seen
 
     def _cancel_duplicates(self, sightings: Sequence[_Sighting]) -> None:
         """A duplicate would leave as soon as it started, but until then it holds a place in the queue."""

@@ -59,9 +59,10 @@ class Commands:
         """Takes on the environment that a job inherits."""
         return self._find_slurm(always_log_in=True)
 
-    def queue(self, other_ids: Collection[str]) -> str:
+    def queue(self, other_ids: Collection[str], only_live: bool = False) -> str:
         """All of this user's jobs in one call. Jobs of other users need a second."""
-        options = f"--all --array --noheader --states=all --Format={shlex.quote(QUEUE_FORMAT)}"
+        states = "" if only_live else " --states=all"
+        options = f"--all --array --noheader{states} --Format={shlex.quote(QUEUE_FORMAT)}"
         script = f"{self._find_slurm()}\n{self._squeue(options)} || exit\n"
         if other_ids:
             # squeue fails for one unknown id, and not for a list that holds one.
@@ -97,7 +98,8 @@ start_job() {{
     {self.log_in()}
     unset {" ".join(unset)}
     cd "$directory" || return
-    answer=$(timeout --verbose 300 sbatch{self.clusters} --parsable job.sh </dev/null) || return
+    # sbatch would obey the #PBS and #BSUB lines of a host_setup that was pasted from an old script.
+    answer=$(timeout --verbose 300 sbatch{self.clusters} --parsable --ignore-pbs job.sh </dev/null) || return
     # The answer is "id" or "id;cluster". A site's wrapper may print more.
     [[ $'\\n'$answer$'\\n' =~ .*$'\\n'(Submitted\\ batch\\ job\\ )?([0-9]+)[\\;$'\\n'] ]] || return
     echo "${{BASH_REMATCH[2]}}"

@@ -15,7 +15,7 @@ _UNANSWERED = re.compile(
 _SUBMIT_LIMIT = re.compile(r"(Max|Grp)SubmitJob|job queue full|Unable to create job record")
 _PASSING = re.compile(
     r"partition not available|submissions disabled|I/O error writing|No space left|quota exceeded"
-    r"|Job dependency problem|Required node not available|Requested nodes are busy",
+    r"|Job dependency problem|Required node not available|Requested nodes are busy|Required ports are in use",
     re.IGNORECASE,
 )
 

@@ -29,6 +29,7 @@ _OTHER_VARIABLES = {
     "hint": ("SLURM_HINT",),
     "no-requeue": ("SBATCH_REQUEUE",),
     "requeue": ("SBATCH_NO_REQUEUE",),
+    "segment": ("SBATCH_SEGMENT_SIZE",),
     "switches": ("SBATCH_REQ_SWITCH", "SBATCH_WAIT4SWITCH"),
     "time": ("SBATCH_TIMELIMIT",),
     **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu"), _MEMORY),
