@@ -30,6 +30,10 @@ class Progress:
     has_run: bool = False
     quoted_elements: tuple[str, ...] = ()
 
+    def has_turned_since(self, earlier: "Progress") -> bool:
+        """Carrying on from `earlier` could cancel the job too soon. Otherwise it only repeats some lines."""
+        return (self.pending_since, self.has_run) != (earlier.pending_since, earlier.has_run)
+
 
 class Follower:
     def __init__(self, watch: Watch, progress: Progress | None = None, live: Live | None = None) -> None:
@@ -82,13 +86,17 @@ class Follower:
             self.ending = Ending(self._watch.job, status, self.progress.position)
         return lines
 
-    def take_news(self, now: float) -> Live | None:
+    @property
+    def has_news(self) -> bool:
+        return self.live != self._posted
+
+    def take_news(self, now: float, *, only_urgent: bool = False) -> Live | None:
         """What the job page should get now. Curves are posted whole, so the larger they are, the rarer."""
         live, posted = self.live, self._posted
         if live is None or posted is None or live == posted:
             return None
-        is_urgent = self.ending or live.status != posted.status
-        if not is_urgent and now - self._posted_at < live.point_count / POINTS_PER_SECOND:
+        is_urgent = self.ending or _gist(live.status) != _gist(posted.status)
+        if not is_urgent and (only_urgent or now - self._posted_at < live.point_count / POINTS_PER_SECOND):
             return None
         self._posted, self._posted_at = live, now
         return live
@@ -190,6 +198,11 @@ def follow_here(
         if follower.ending:
             return follower.ending
         sleep(lookout.delay(watch.poll_interval))
+
+
+def _gist(status: JobStatus | None) -> JobStatus | None:
+    """Without what drifts while nothing happens to the job."""
+    return status and replace(status, gpu_hours=0.0, start_estimate="")
 
 
 def _passed(limit: float | None, since: float | None, now: float) -> timedelta | None:

@@ -1,6 +1,6 @@
 """One round of looking at many jobs on one connection."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from airflow_provider.backends.base import Backend, LogChunk, LogRange
@@ -50,22 +50,31 @@ class Lookout:
         self._was_refused = False
 
     def look(self, probes: Collection[Probe]) -> Mapping[Probe, Sight]:
-        jobs = {probe.job for probe in probes}
+        return {probe: sight for part in self.look_in_parts(probes) for probe, sight in part.items()}
+
+    def look_in_parts(self, probes: Collection[Probe]) -> Iterator[Mapping[Probe, Sight]]:
+        """The jobs that have ended come first, so that they do not wait for the logs of all others."""
+        jobs, unanswered = {probe.job for probe in probes}, set(probes)
         if not jobs <= self._jobs:
             # The connection may have been edited since it was read, and a new job went where it leads now.
             self._backend = None
         self._jobs = jobs
         try:
             self._backend = self._backend or self._connect()
-            sights = _round(self._backend, probes)
+            # The poll goes first, so that a bad login is tried once and not for each cancel.
+            statuses = self._backend.poll(jobs)
+            ended = {probe for probe in probes if not _is_live(statuses[probe.job])}
+            for part in filter(None, (ended, unanswered - ended)):
+                yield _sights(self._backend, part, statuses)
+                unanswered -= part
         except GpuJobsError as error:
             # The connection is read anew next time, so that mending it is enough.
             self._backend = None
             self._failures += 1
             self._was_refused = error.permanent
-            return dict.fromkeys(probes, Sight(trouble=str(error)))
-        self._failures, self._was_refused = 0, False
-        return sights
+            yield dict.fromkeys(unanswered, Sight(trouble=str(error)))
+        else:
+            self._failures, self._was_refused = 0, False
 
     def delay(self, poll_interval: float) -> float:
         if self._was_refused and self._failures > 1:
@@ -73,9 +82,9 @@ class Lookout:
         return max(poll_interval, min(poll_interval * 1.5 ** min(self._failures, 20), LONGEST_BACKOFF))
 
 
-def _round(backend: Backend, probes: Collection[Probe]) -> Mapping[Probe, Sight]:
-    # The poll goes first, so that a bad login is tried once and not for each cancel.
-    statuses = backend.poll({probe.job for probe in probes})
+def _sights(
+    backend: Backend, probes: Collection[Probe], statuses: Mapping[JobRef, JobStatus | None]
+) -> Mapping[Probe, Sight]:
     troubles = {probe: _cancel(backend, probe) for probe in probes}
     # A queued job has no log yet, unless it ran before.
     readers = [

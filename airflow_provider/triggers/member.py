@@ -11,7 +11,7 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 from airflow_provider.hooks.group_notice import JobTask, View
 from airflow_provider.job.stored import to_json
 from airflow_provider.lifecycle.steps import Ending, Watch
-from airflow_provider.triggers.asking import ask
+from airflow_provider.triggers.asking import Lane
 from airflow_provider.triggers.relay import Relay
 from airflow_provider.triggers.settling import settle_seconds
 
@@ -19,6 +19,7 @@ from airflow_provider.triggers.settling import settle_seconds
 _LAST_ROUND_SECONDS = 10
 # For the same reason, there is seldom news of `job` while its job lives.
 _QUIET_SECONDS = 60
+_LOOKS = Lane()
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class MemberTrigger(BaseTrigger):
 
     async def _keep_up(self) -> View:
         try:
-            view = await ask(JobTask.beside(self.task_instance, self.job_task_id).look)
+            view = await _LOOKS.run(JobTask.beside(self.task_instance, self.job_task_id).look)
         except AirflowRuntimeError as error:
             self.log.debug("Could not look at %s: %s", self.job_task_id, error)
             return View(None)

@@ -11,17 +11,20 @@ from airflow_provider.hooks.live_board import LiveBoard
 from airflow_provider.job.status import Cancellation
 from airflow_provider.lifecycle.follower import Follower
 from airflow_provider.lifecycle.steps import Ending, Watch
-from airflow_provider.triggers.asking import ask
+from airflow_provider.triggers.asking import lanes_of
 from airflow_provider.triggers.bookmark import Bookmark, load_bookmark, save_bookmark
+from airflow_provider.triggers.turns import Turns
 from airflow_provider.triggers.watcher import watcher_for
 
-_LINES_BETWEEN_YIELDS = 50
+# Then the next job gets the lane.
+_LINES_AT_ONCE = 50
 # Airflow leaves a trigger's `triggerer_job_id` empty. A triggerer runs all its triggers in one process.
 _TRIGGERER = secrets.token_hex(8)
 # A round that is this late may have been frozen for so long that Airflow moved the trigger.
 _LATE_SECONDS = 5
 # Airflow ends a trigger that it moved well within this time.
 _MOVED_WAIT_SECONDS = 30
+_TURNS = Turns()
 
 
 class Relay:
@@ -29,7 +32,8 @@ class Relay:
         self._trigger = trigger
         self._board = LiveBoard(trigger.task_instance)
         self.watch = watch
-        self.bookmark = Bookmark(watch.job.name)
+        self.bookmark = self._saved = Bookmark(watch.job.name)
+        self._lanes = lanes_of(watch.conn_id)
 
     async def follow(self) -> Ending:
         await self._save((await self._load()).opened_by(_TRIGGERER))
@@ -37,24 +41,39 @@ class Relay:
         last_round = time.time()
         while not follower.ending:
             sight = await watcher_for(watch.conn_id).see(follower.probe, watch.poll_interval)
-            is_late, last_round = time.time() - last_round > watch.poll_interval + _LATE_SECONDS, time.time()
+            # An outage makes each round late, and leaves nothing to relay. So the check waits for its end.
+            is_late = not sight.trouble and time.time() - last_round > watch.poll_interval + _LATE_SECONDS
+            last_round = last_round if sight.trouble else time.time()
             if is_late and (await self._load()).holder not in (None, _TRIGGERER):
                 await self._stand_back()
                 follower = await self._follower()
                 continue
             await self._say(follower.see(sight, time.time()))
-            if live := follower.take_news(time.time()):
-                await ask(self._board.post, live)
-            if follower.progress != self.bookmark.progress:
-                await self._save(replace(self.bookmark, progress=follower.progress))
+            await self._record(follower)
         return replace(follower.ending, erasable_from=self.bookmark.first_shown_by.get(_TRIGGERER))
 
     async def post_cancel(self, cancellation: Cancellation) -> None:
         """No worker comes back to a task that was marked."""
-        await ask(self._board.post_cancel, self.watch.job.name, cancellation.reason)
+        await self._lanes.xcom.run(self._board.post_cancel, self.watch.job.name, cancellation.reason)
+
+    async def _record(self, follower: Follower) -> None:
+        """A new state is written at once. The place in the log and the curves wait for their turn."""
+        progress, saved = follower.progress, self._saved.progress
+        self.bookmark = replace(self.bookmark, progress=progress)
+        is_due = bool(follower.ending) or progress.has_turned_since(saved)
+        if not is_due and (progress != saved or follower.has_news):
+            is_due = _TURNS.take(self, time.monotonic())
+        if live := follower.take_news(time.time(), only_urgent=not is_due):
+            await self._lanes.xcom.run(self._board.post, live)
+        if is_due and progress != saved:
+            await self._save(self.bookmark)
 
     async def _follower(self) -> Follower:
-        live = await ask(self._board.load, self.watch.job.name) if self.watch.relay_log else None
+        live = (
+            await self._lanes.xcom.run(self._board.load, self.watch.job.name)
+            if self.watch.relay_log
+            else None
+        )
         return Follower(self.watch, self.bookmark.progress, live)
 
     async def is_held_here(self) -> bool:
@@ -66,14 +85,16 @@ class Relay:
         await self._save(replace(await self._load(), holder=_TRIGGERER))
 
     async def _load(self) -> Bookmark:
-        return await ask(load_bookmark, self._trigger.task_instance, self.watch.job.name)
+        return await self._lanes.xcom.run(load_bookmark, self._trigger.task_instance, self.watch.job.name)
 
     async def _save(self, bookmark: Bookmark) -> None:
-        self.bookmark = bookmark
-        await ask(save_bookmark, self._trigger.task_instance, bookmark)
+        self.bookmark = self._saved = bookmark
+        await self._lanes.xcom.run(save_bookmark, self._trigger.task_instance, bookmark)
 
     async def _say(self, lines: list[str]) -> None:
-        for count, line in enumerate(lines, 1):
+        for start in range(0, len(lines), _LINES_AT_ONCE):
+            await self._lanes.log.run(self._log, lines[start : start + _LINES_AT_ONCE])
+
+    def _log(self, lines: list[str]) -> None:
+        for line in lines:
             self._trigger.log.info("%s", line)
-            if count % _LINES_BETWEEN_YIELDS == 0:
-                await asyncio.sleep(0)

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
 from airflow_provider.hooks.registry import connect
 from airflow_provider.lifecycle.lookout import Lookout, Probe, Sight
 
-_Round = asyncio.Future[Mapping[Probe, Sight]]
+# Between two such batches of triggers, the event loop does its other work.
+_WOKEN_AT_ONCE = 20
 
 
 @dataclass(frozen=True)
@@ -28,27 +28,22 @@ class Watcher:
         self._lookout = Lookout(partial(connect, conn_id))
         # A thread of its own, so that a dead cluster holds up nobody else.
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix=f"gpujobs-{conn_id}")
-        self._requests: dict[asyncio.Future[_Round], _Request] = {}
+        self._requests: dict[asyncio.Future[Sight], _Request] = {}
         self._arrival = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         self._last_round = -float("inf")
 
     async def see(self, probe: Probe, poll_interval: float) -> Sight:
-        """Wait for the next round. An error in it is raised in every trigger that took part."""
-        turn: asyncio.Future[_Round] = asyncio.get_running_loop().create_future()
+        """Wait for the next round. A crash in it is raised in every trigger that waits."""
+        turn: asyncio.Future[Sight] = asyncio.get_running_loop().create_future()
         self._requests[turn] = _Request(probe, poll_interval)
         self._arrival.set()
         if self._task is None or self._task.done():
             # In the caller's context, whatever the watcher logs would land in that one task's log.
             self._task = asyncio.create_task(self._serve(), context=contextvars.Context())
-        serving = self._task
+            self._task.add_done_callback(self._pass_on_crash)
         try:
-            either: list[asyncio.Future[Any]] = [turn, serving]
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-            if not turn.done():
-                # The watcher has crashed, and no round would ever come.
-                serving.result()
-            return turn.result().result()[probe]
+            return await turn
         finally:
             self._requests.pop(turn, None)
 
@@ -71,13 +66,26 @@ class Watcher:
 
     async def _make_round(self) -> None:
         requests = dict(self._requests)
-        probes = {request.probe for request in requests.values()}
+        parts = self._lookout.look_in_parts({request.probe for request in requests.values()})
         self._last_round = time.monotonic()
-        result = asyncio.get_running_loop().run_in_executor(self._thread, self._lookout.look, probes)
-        await asyncio.wait([result])
-        for turn in requests:
-            self._requests.pop(turn, None)
-            turn.set_result(result)
+        while sights := await asyncio.get_running_loop().run_in_executor(self._thread, next, parts, None):
+            await self._hand_out(sights, requests)
+
+    async def _hand_out(
+        self, sights: Mapping[Probe, Sight], requests: Mapping[asyncio.Future[Sight], _Request]
+    ) -> None:
+        for count, (turn, request) in enumerate(requests.items(), 1):
+            if request.probe in sights and not turn.done():
+                del self._requests[turn]
+                turn.set_result(sights[request.probe])
+            if count % _WOKEN_AT_ONCE == 0:
+                await asyncio.sleep(0)
+
+    def _pass_on_crash(self, serving: asyncio.Task[None]) -> None:
+        if not serving.cancelled() and (error := serving.exception()):
+            for turn in self._requests:
+                if not turn.done():
+                    turn.set_exception(error)
 
 
 _watchers: WeakKeyDictionary[asyncio.AbstractEventLoop, dict[str | None, Watcher]] = WeakKeyDictionary()

@@ -3,6 +3,7 @@
 import copy
 import posixpath
 import shlex
+import uuid
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -117,6 +118,9 @@ class RunDirBackend(Backend):
         if held := next(iter(spec.platform_secrets), None):
             raise InvalidJob(f"secrets[{held!r}] names a cloud's secret. Here it must be a Variable's key.")
 
+    def expect_shipping(self) -> None:
+        self._shell.expect_call()
+
     def ship_code(
         self, snapshot: Snapshot, spec: JobSpec, owner: Owner, announce: Callable[[Upload], None]
     ) -> None:
@@ -159,8 +163,11 @@ class RunDirBackend(Backend):
 
     def read_logs(self, ranges: Sequence[LogRange]) -> Sequence[LogChunk]:
         requests = (f"{each.offset} {each.limit}\n{_file_of(each)}" for each in ranges)
-        answer = self._shell.check(reading.READ_LOGS, reading.path_list(requests), doing="read the logs")
-        return reading.parse_chunks(answer, [each.offset for each in ranges])
+        # No log can hold what was drawn just now. Its first character is nowhere else in it.
+        boundary = f":{uuid.uuid4().hex}"
+        script = f"boundary={boundary}{reading.READ_LOGS}"
+        answer = self._shell.check(script, reading.path_list(requests), doing="read the logs")
+        return reading.parse_chunks(answer, boundary, [each.offset for each in ranges])
 
     def cancel(self, job: JobRef, cancellation: Cancellation) -> None:
         script = f"""

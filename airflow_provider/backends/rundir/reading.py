@@ -26,7 +26,7 @@ done
 """
 )
 
-# One stat for all logs, and a reader only for those that grew.
+# One stat for all logs, and one process only for each that grew. `$boundary` ends each log's bytes.
 READ_LOGS = r"""
 logs=() offsets=() limits=()
 while IFS=' ' read -r offset limit && IFS= read -rd '' log; do
@@ -41,9 +41,9 @@ for i in "${!logs[@]}"; do
     printf '%s ' "$size"
     if (( limits[i] > 0 && (size > offsets[i] || ${#logs[@]} <= 2) )); then
         dd if="${logs[i]}" bs=64K iflag=skip_bytes,count_bytes skip="${offsets[i]}" count="${limits[i]}" \
-            2>/dev/null | base64 -w0
+            2>/dev/null
     fi
-    echo
+    printf '%s' "$boundary"
 done
 """
 
@@ -99,11 +99,10 @@ def parse_outputs(answer: bytes) -> Outputs:
     )
 
 
-def parse_chunks(answer: bytes, offsets: Sequence[int]) -> list[LogChunk]:
+def parse_chunks(answer: bytes, boundary: str, offsets: Sequence[int]) -> list[LogChunk]:
     chunks = []
-    for line, offset in zip(answer.splitlines(), offsets, strict=True):
-        size, _, encoded = line.partition(b" ")
-        data = base64.b64decode(encoded)
+    for part, offset in zip(answer.split(boundary.encode())[:-1], offsets, strict=True):
+        size, _, data = part.partition(b" ")
         # The log may have grown since its size was read, and NFS may tell an old size.
         chunks.append(LogChunk(data, max(int(size), offset + len(data) if data else 0)))
     return chunks

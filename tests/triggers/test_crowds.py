@@ -1,0 +1,110 @@
+"""Many triggers in one triggerer: nobody waits for another cluster, and routine writes are rationed."""
+
+import asyncio
+import threading
+from dataclasses import replace
+
+import pytest
+
+from airflow_provider.job.errors import Outage
+from airflow_provider.job.identity import JobRef
+from airflow_provider.lifecycle.lookout import Lookout, Probe
+from airflow_provider.triggers import relay, turns, watcher
+from airflow_provider.triggers.job import JobTrigger
+from harness.host import Task, backend_for
+from harness.waiting import wait_until
+
+# More than the event loop has threads on any machine.
+CROWD = 40
+PATIENCE_SECONDS = 60
+
+
+@pytest.fixture
+def backend(tmp_path):
+    return backend_for({"conn_type": "gpujobs_local", "extra": {"root_dir": str(tmp_path)}})
+
+
+async def state_fired_by(trigger):
+    return (await asyncio.wait_for(anext(trigger.run()), PATIENCE_SECONDS)).payload["status"]["state"]
+
+
+def test_a_job_is_seen_to_end_while_all_calls_for_other_clusters_hang(backend, monkeypatch):
+    watch, thaw = replace(Task(backend).start("echo hello"), conn_id="well"), threading.Event()
+    load_bookmark = relay.load_bookmark
+
+    def hang(*_):
+        thaw.wait()
+        raise Outage("No answer.")
+
+    monkeypatch.setattr(watcher, "connect", lambda conn_id: backend if conn_id == "well" else hang())
+    monkeypatch.setattr(
+        relay, "load_bookmark", lambda ti, job: hang() if job == "xcom" else load_bookmark(ti, job)
+    )
+    crowd = [JobTrigger(f"dead{number}", "1", "/runs/poll") for number in range(CROWD)]
+    crowd += [JobTrigger("busy", "1", "/runs/xcom") for _ in range(CROWD)]
+
+    async def beside_the_crowd():
+        hanging = [asyncio.ensure_future(anext(trigger.run())) for trigger in crowd]
+        try:
+            return await state_fired_by(JobTrigger.for_watch(watch)), any(each.done() for each in hanging)
+        finally:
+            thaw.set()
+
+    assert asyncio.run(beside_the_crowd()) == ("succeeded", False)
+
+
+def test_a_crash_of_the_watcher_reaches_its_triggers(monkeypatch):
+    monkeypatch.setattr(watcher, "connect", lambda _: 1 / 0)
+
+    with pytest.raises(ZeroDivisionError):
+        asyncio.run(state_fired_by(JobTrigger("cluster", "1", "/runs/a")))
+
+
+def test_an_end_is_told_before_the_logs_of_live_jobs_are_read(backend, monkeypatch, tmp_path):
+    live, ended = Task(backend), Task(backend)
+    live.start(f"echo up; until [ -e {tmp_path}/go ]; do sleep 0.1; done")
+    ended.run("printf 'any \\0 bytes \\377 1 2\\n'")
+    wait_until(lambda: live.job_log)
+    probes = [Probe(live.job, 0), Probe(ended.job, 0)]
+    parts = Lookout(lambda: backend).look_in_parts(probes)
+
+    first = next(parts)
+    monkeypatch.setattr(backend, "read_logs", lambda _: (_ for _ in ()).throw(Outage("It is down.")))
+    rest = list(parts)
+    (tmp_path / "go").touch()
+
+    assert {probe: sight.chunk.data for probe, sight in first.items()} == {
+        probes[1]: b"any \0 bytes \377 1 2\n"
+    }
+    assert [{probe: sight.trouble for probe, sight in part.items()} for part in rest] == [
+        {probes[0]: "It is down."}
+    ]
+
+
+def test_without_a_turn_only_a_new_state_is_written(backend, monkeypatch):
+    command = (
+        'for step in 1 2 3 4 5 6; do echo $step; echo {\\"loss\\": 1} >>"$JOB_METRICS_FILE"; sleep 0.3; done'
+    )
+    watch, saved, posted = Task(backend).start(command), [], []
+    monkeypatch.setattr(watcher, "connect", lambda _: backend)
+    monkeypatch.setattr(turns.Turns, "take", lambda *_: False)
+    monkeypatch.setattr(relay, "save_bookmark", lambda _, bookmark: saved.append(bookmark.progress))
+    monkeypatch.setattr(relay.LiveBoard, "post", lambda _, live: posted.append(live))
+
+    assert asyncio.run(state_fired_by(JobTrigger.for_watch(replace(watch, poll_interval=0.1)))) == "succeeded"
+
+    assert len([progress for progress in saved if progress.has_run]) <= 2
+    assert len([live for live in posted if live.status.state == "running"]) <= 2
+    assert (saved[-1].position.offset, posted[-1].current_metrics.lines) == (12, 6)
+
+
+def test_a_few_jobs_always_get_their_turn_and_a_crowd_shares_the_turns_evenly():
+    def turns_taken(jobs, polls):
+        line, takers = turns.Turns(), [JobRef(str(number)) for number in range(jobs)]
+        rounds = [[line.take(taker, 10.0 * poll) for taker in takers] for poll in range(polls)]
+        return [sum(taken) for taken in zip(*rounds, strict=True)]
+
+    assert turns_taken(jobs=10, polls=200) == [200] * 10
+    crowd = turns_taken(jobs=500, polls=200)
+    assert sum(crowd) <= 2000 * turns.TURNS_PER_SECOND + turns.MOST_TURNS_AT_ONCE
+    assert max(crowd) - min(crowd) <= 1
