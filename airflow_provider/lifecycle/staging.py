@@ -99,6 +99,8 @@ class Stager:
 
     def _ship(self, code: Code, commits: Mapping[str, str], rounds: int) -> Pin:
         order, host = self._order, self._host
+        backend = host.connect(order.conn_id)
+        backend.expect_shipping()
         with host.snapshot(code, commits) as snapshot:
 
             def announce(upload: Upload) -> None:
@@ -117,7 +119,7 @@ class Stager:
 
             log.info("::group::Shipping the code (%d files)", len(snapshot.entries))
             try:
-                upload = host.connect(order.conn_id).ship_code(snapshot, order.spec, host.owner(), announce)
+                upload = backend.ship_code(snapshot, order.spec, host.owner(), announce)
             finally:
                 log.info("::endgroup::")
         if upload and (staging := host.load_staging()):

@@ -87,7 +87,8 @@ class Sshd(Service):
         return ["ssh", *flags, *(f"-o{option}" for option in options), f"{self.user}@{self.host}"]
 
     def logins(self):
-        return self._count_in_log("Accepted ")
+        # A verbose log also tells of each key that would do.
+        return self._count_in_log("Accepted ") - self._count_in_log("Accepted key ")
 
     def start_sshd(self):
         starts = self._count_in_log("Server listening")

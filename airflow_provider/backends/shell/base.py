@@ -12,7 +12,9 @@ from typing import Protocol
 from airflow_provider.backends.shell.framing import Frame, Reply
 from airflow_provider.job.errors import GpuJobsError, Outage
 
-__all__ = ["Link", "Reply", "Shell", "Traffic", "shell_path"]
+__all__ = ["DEFAULT_TIMEOUT", "Link", "Reply", "Shell", "Traffic", "shell_path"]
+
+DEFAULT_TIMEOUT = 120.0
 
 
 def shell_path(path: str) -> str:
@@ -54,7 +56,7 @@ class Shell(ABC):
     label: str
     _home: str | None = None
 
-    def run(self, script: str, payload: Iterable[bytes] = (), *, timeout: float = 120) -> Reply:
+    def run(self, script: str, payload: Iterable[bytes] = (), *, timeout: float = DEFAULT_TIMEOUT) -> Reply:
         """Run `script` with `payload` as its standard input.
 
         Raises `Outage` if the reply is cut off or nothing moves for `timeout` seconds; the script may
@@ -67,7 +69,9 @@ class Shell(ABC):
         reply, self._home = frame.reply()
         return reply
 
-    def check(self, script: str, payload: Iterable[bytes] = (), *, doing: str, timeout: float = 120) -> bytes:
+    def check(
+        self, script: str, payload: Iterable[bytes] = (), *, doing: str, timeout: float = DEFAULT_TIMEOUT
+    ) -> bytes:
         """The output of a script that has to succeed. `doing` completes "Could not ..."."""
         reply = self.run(script, payload, timeout=timeout)
         if reply.exit_code != 0:
@@ -75,7 +79,10 @@ class Shell(ABC):
             raise GpuJobsError(f"Could not {doing} on {self.label}: {cause}")
         return reply.stdout
 
-    def link(self, timeout: float = 120) -> AbstractContextManager[Link]:
+    def expect_call(self) -> None:  # noqa: B027 - most shells start at once
+        """One more call is about to come. A shell that is slow to start gets ready in the background."""
+
+    def link(self, timeout: float = DEFAULT_TIMEOUT) -> AbstractContextManager[Link]:
         """A bash of one's own, for a talk that is more than a request and its reply."""
         return self._open(timeout)
 

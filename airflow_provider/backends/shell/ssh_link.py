@@ -61,10 +61,13 @@ class _Watchdog:
 class SshLink:
     def __init__(self, connection: Connection, timeout: float) -> None:
         self._connection = connection
-        self._timeout = max(timeout, 10 * _TICK)
+        self.set_timeout(timeout)
         self._watchdog = _Watchdog(connection, min(1, self._timeout / 4))
         self._channel: paramiko.Channel | None = None
         self._received = False
+
+    def set_timeout(self, timeout: float) -> None:
+        self._timeout = max(timeout, 10 * _TICK)
 
     def start(self, command: str, label: str) -> None:
         try:
