@@ -7,21 +7,25 @@ import shlex
 import shutil
 import stat
 import subprocess
+import tarfile
 import tempfile
+import threading
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from airflow_provider.backends.shell.process import ProcessShell
-from airflow_provider.backends.store import CodeStore, Shipment, parcel, scripts
+from airflow_provider.backends.store import CodeStore, Shipment, archives, code_store, parcel, scripts
 from airflow_provider.job.errors import GpuJobsError
 from airflow_provider.packaging.snapshot import take_snapshot
 from airflow_provider.packaging.sources import LocalCode
+from harness.waiting import wait_until
 
 COREUTILS = "basename chmod comm cp cut head mkdir mktemp mv rm sha256sum sort stat touch tr uniq"
 TOOLS = f"bash find gzip tar xargs {COREUTILS}"
@@ -232,9 +236,41 @@ def test_use_keeps_files_young_and_old_uploads_are_swept(site):
 
 def test_concurrent_uploads_and_checkouts(site):
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: site.ship(), range(4)))
+        shipments = list(pool.map(lambda _: site.ship(), range(4)))
         replies = list(pool.map(site.checkout, ["link", "copy"] * 2))
+    assert sorted(shipment.files_sent for shipment in shipments) == [0, 0, 0, 5]
     assert [(reply.exit_code, reply.stderr) for reply in replies] == [(0, "")] * 4
+    site.assert_arrives()
+
+
+def test_an_upload_is_waited_for_only_while_it_moves(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(code_store, "LEASE_SECONDS", 1)
+    caplog.set_level(logging.INFO)
+    site, may_go_on = Site(tmp_path), threading.Event()
+    site.write({"big": noise(5_000_000)})
+
+    class StallingShell(ProcessShell):
+        def run(self, script, payload=(), **options):
+            return super().run(script, stalling(payload), **options)
+
+    def stalling(payload):
+        sent = 0
+        for chunk in payload:
+            yield chunk
+            if (sent := sent + len(chunk)) > 4_000_000:
+                may_go_on.wait()
+
+    with site.snapshot() as snapshot, ThreadPoolExecutor(1) as pool:
+        stalled = pool.submit(CodeStore(StallingShell(), str(site.root)).ship, snapshot)
+        lease = site.store_dir / "incoming" / f"lease.{snapshot.digest}"
+        try:
+            wait_until(lambda: lease.exists() and lease.read_text().count("\n") > 1)
+            assert site.ship().files_sent == 1
+        finally:
+            may_go_on.set()
+    assert stalled.result().files_sent == 1
+    assert "Another task is sending the same code" in caplog.text
+    assert list(site.store_dir.glob("incoming/*")) == []
     site.assert_arrives()
 
 
@@ -360,6 +396,20 @@ def test_any_name_arrives_and_is_guarded(names, can_link):
         for path in paths:
             overwrite(site.code / path, b"changed")
         assert f"{len(paths)} file(s) in" in site.verify().stderr
+
+
+@given(st.binary(max_size=110), st.binary(max_size=110), st.integers(0, 8**12))
+@example(b"n" * 100, b"t" * 100, 8**11 - 1)
+@example(b"n" * 101, b"t", 1)
+@example(b"n", b"t" * 101, 1)
+@example(b"n", b"t", 8**11)
+def test_headers_are_those_of_tarfile(name, target, size):
+    member = tarfile.TarInfo(os.fsdecode(name))
+    member.type, member.mode, member.size, member.linkname = tarfile.LNKTYPE, 0o555, size, os.fsdecode(target)
+    member.mtime = 1_800_000_000
+    with mock.patch("time.time", return_value=member.mtime):
+        header = archives._header(member.name, member.type, member.mode, size=size, target=member.linkname)
+    assert header == member.tobuf(tarfile.GNU_FORMAT)
 
 
 def test_scripts_pass_shellcheck():

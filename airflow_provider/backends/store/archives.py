@@ -1,6 +1,7 @@
 """The bytes of the stored format. Stores outlive releases, so what is written here must stay readable."""
 
 import os
+import struct
 import tarfile
 import time
 import zlib
@@ -9,6 +10,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from airflow_provider.packaging.entries import Entry, Kind, directories_above
 
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
+# Name, mode, owner, group, size, time, checksum, kind, link target, magic.
+_HEADER = struct.Struct("100s8s8s8s12s12s8sc100s8s247x")
 _GZIP = 16 + zlib.MAX_WBITS
 
 
@@ -37,7 +40,7 @@ def snapshot_members(entries: Sequence[Entry]) -> Iterator[bytes]:
         "links.tar.gz": _links,
     }
     for name, write in parts.items():
-        data = b"".join(gzipped(write(entries), level=4))
+        data = b"".join(gzipped(write(entries), level=3))
         yield from _file_member(f"snapshot/{name}", 0o444, len(data), [data])
 
 
@@ -67,7 +70,7 @@ def _manifest(entries: Sequence[Entry]) -> Iterator[bytes]:
 def _skeleton(entries: Sequence[Entry]) -> Iterator[bytes]:
     empty = {entry.path for entry in entries if entry.kind is Kind.DIRECTORY}
     for directory in sorted({"", *empty, *directories_above(entry.path for entry in entries)}):
-        yield _header(f"code/{directory}", tarfile.DIRTYPE, 0o777)
+        yield _header(f"code/{directory}".removesuffix("/") + "/", tarfile.DIRTYPE, 0o777)
     for entry in entries:
         if entry.kind is Kind.SYMLINK:
             yield _header(f"code/{entry.path}", tarfile.SYMTYPE, 0o777, target=entry.target)
@@ -91,7 +94,13 @@ def _file_member(name: str, mode: int, size: int, chunks: Iterable[bytes]) -> It
 
 
 def _header(name: str, kind: bytes, mode: int, *, size: int = 0, target: str = "") -> bytes:
-    member = tarfile.TarInfo(name)
-    member.type, member.mode, member.size, member.linkname = kind, mode, size, target
-    member.mtime = int(time.time())
-    return member.tobuf(tarfile.GNU_FORMAT)
+    """The bytes that tarfile would give. Each edit needs one for every file, so the usual ones go faster."""
+    path, link, now = os.fsencode(name), os.fsencode(target), int(time.time())
+    if len(path) > tarfile.LENGTH_NAME or len(link) > tarfile.LENGTH_LINK or size >= 8**11:
+        member = tarfile.TarInfo(name)
+        member.type, member.mode, member.size, member.linkname, member.mtime = kind, mode, size, target, now
+        return member.tobuf(tarfile.GNU_FORMAT)
+    before = path, b"%07o" % mode, b"0000000", b"0000000", b"%011o" % size, b"%011o" % now
+    after = kind, link, tarfile.GNU_MAGIC
+    checksum = sum(b"".join((*before, b" " * 8, *after)))
+    return _HEADER.pack(*before, b"%06o\0 " % checksum, *after)

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 # A parallel file system can take minutes to look up or rename 100,000 files, and says nothing meanwhile.
 _TIMEOUT_SECONDS = 900
+# How long another submit's upload of the same code may stand still, before this one takes its place.
+LEASE_SECONDS = 30
 _NO_ROOM = re.compile(
     r"No space left|quota exceeded|Wrote only|File too large|File size limit", re.IGNORECASE
 )
@@ -42,8 +44,9 @@ class CodeStore:
 
     def ship(self, snapshot: Snapshot) -> Shipment:
         objects = archives.objects_of(snapshot.entries)
-        names = archives.gzipped(f"{name}\n".encode() for name in objects)
-        missing = set(self._call("missing_code", snapshot.digest, names, "look for the code"))
+        # Either the upload follows, or the submit.
+        self.shell.expect_call()
+        missing = self._missing(snapshot.digest, objects)
         if not missing:
             log.info("The code is already on %s.", self.shell.label)
             return Shipment(0, 0)
@@ -55,14 +58,26 @@ class CodeStore:
             upload.size,
             self.shell.label,
         )
+        self.shell.expect_call()
         self._call("receive_code", snapshot.digest, upload.stream(), "store the code")
         return Shipment(len(upload.files), upload.bytes_sent)
 
-    def _call(self, function: str, digest: str, payload: Iterable[bytes], doing: str) -> list[str]:
+    def _missing(self, digest: str, objects: Iterable[str]) -> set[str]:
+        """Of all who submit the same code at once, only one at a time is told of any."""
+        names = list(archives.gzipped(["".join(f"{name}\n" for name in objects).encode()]))
+        while (missing := self._call("missing_code", digest, names, "look for the code")) == ["leased"]:
+            log.info("Another task is sending the same code to %s. Waiting for it.", self.shell.label)
+            self._call("await_lease", digest, (), "wait for the code", LEASE_SECONDS)
+        return set(missing)
+
+    def _call(
+        self, function: str, digest: str, payload: Iterable[bytes], doing: str, *more: int
+    ) -> list[str]:
         if not re.fullmatch(r"[0-9a-f]{64}", digest):
             raise ValueError(f"{digest!r} is not the digest of a snapshot.")
         umask = "umask 0\n" if self.is_for_any_user else ""
-        script = f"{RECEIVE_CODE}\n{umask}{function} {shell_path(self.root_dir)} {digest}\n"
+        call = " ".join([function, shell_path(self.root_dir), digest, *map(str, more)])
+        script = f"{RECEIVE_CODE}\n{umask}{call}\n"
         reply = self.shell.run(script, payload, timeout=_TIMEOUT_SECONDS)
         if reply.exit_code == 0:
             return reply.stdout.decode().split()

@@ -44,28 +44,71 @@ has_code() (
     [[ -n $missing ]] || echo whole
 )
 
-# missing_code ROOT DIGEST: reads gzipped object names. Prints the missing ones, and "snapshot" if that is.
+# Reads object names. Prints the missing ones, and "snapshot" if DIGEST's own files are.
+missing_parts() {
+    use_snapshot "$1" || echo snapshot
+    missing_objects
+}
+
+# A lease only saves work: uploads that overlap all the same are harmless. It is a file that one submit creates
+# exclusively, which NFS and Lustre do without locks, and that grows while its upload moves.
+# Succeeds without one where none can be written, so that the upload reports the cause.
+take_lease() {
+    (set -C && { echo "$RANDOM$RANDOM" || true; } >"incoming/lease.$1") 2>/dev/null ||
+        [[ ! -r incoming/lease.$1 || ! -w incoming ]]
+}
+
+# missing_code ROOT DIGEST: reads gzipped object names, and prints what missing_parts does. If that is
+# anything, the caller holds the lease and must call receive_code. Prints "leased" if another holds it.
 missing_code() (
-    if enter_store "$1"; then
-        use_snapshot "$2" || echo snapshot
-        gzip -dc | missing_objects
-    else
+    if ! enter_store "$1" && ! { mkdir -p -- "$1/store" 2>/dev/null && enter_store "$1"; }; then
         echo snapshot
         gzip -dc
+        exit
     fi
+    missing=$(gzip -dc | missing_parts "$2") || exit
+    [[ -n $missing ]] || exit 0
+    mkdir -p incoming 2>/dev/null
+    take_lease "$2" || { echo leased; exit; }
+    # The last holder may have finished since the first look.
+    missing=${missing#snapshot}
+    missing=$(missing_parts "$2" <<<"${missing#$'\n'}") || exit
+    [[ -n $missing ]] || rm -f "incoming/lease.$2"
+    echo "$missing"
+)
+
+# await_lease ROOT DIGEST SECONDS: returns once the lease is gone, and removes one that stands still so long.
+# It compares contents and not times: machines' clocks differ, and NFS is sure to look anew only on opening.
+await_lease() (
+    enter_store "$1" || exit 0
+    seen='' SECONDS=0
+    while { IFS= read -rd '' pulse || true; } 2>/dev/null <"incoming/lease.$2"; do
+        [[ $pulse == "$seen" ]] || seen=$pulse SECONDS=0
+        ((SECONDS < $3)) || { rm -f "incoming/lease.$2"; exit; }
+        # Keeps the call from timing out, and ends it if the caller has gone.
+        echo || exit
+        sleep 1
+    done
 )
 
 # receive_code ROOT DIGEST: reads a tar.gz of objects/ and snapshot/, and publishes it once all is here.
+# shellcheck disable=SC2016
 receive_code() (
-    mkdir -p -- "$1"/store/{objects,snapshots,incoming} && enter_store "$1" || exit
+    mkdir -p -- "$1/store" && enter_store "$1" || exit
+    export LEASE=$PWD/incoming/lease.$2
+    upload='' pulse='echo 2>/dev/null >>"$LEASE" || true'
+    trap 'rm -rf "$upload" "$LEASE"' EXIT
+    mkdir -p objects snapshots incoming || exit
     find incoming -mindepth 1 -maxdepth 1 -mtime +0 -exec rm -rf {} + 2>/dev/null
     upload=$(mktemp -d incoming/upload.XXXXXXXX) || exit
-    trap 'rm -rf "$upload"' EXIT
     mkdir "$upload/objects" || exit
-    tar -xzmf - -C "$upload" --no-same-owner --no-same-permissions 2>&1 | head -n 5 >&2 || exit
+    # A checkpoint is 10 KB.
+    tar -xzmf - -C "$upload" --no-same-owner --no-same-permissions \
+        --checkpoint=200 --checkpoint-action="exec=$pulse" 2>&1 | head -n 5 >&2 || exit
 
     # Another upload may have brought some of them meanwhile, and jobs may be reading those.
     find "$upload/objects" -type f -printf '%f\n' | missing_objects |
-        (cd "$upload/objects" && xargs -r mv -f -t ../../../objects) || exit
+        (cd "$upload/objects" && xargs -r -n 1000 bash -c "$pulse"'; exec mv -f -t ../../../objects "$@"' mv) ||
+        exit
     use_snapshot "$2" || { mkdir -p "snapshots/$2" && mv -f -t "snapshots/$2" "$upload"/snapshot/*; }
 )
