@@ -2,13 +2,11 @@
 
 import gzip
 import hashlib
-import json
 import logging
 import os
 import stat
 import tempfile
 import zlib
-from collections.abc import Mapping
 from pathlib import Path
 
 from airflow_provider.job.errors import GpuJobsError
@@ -44,21 +42,21 @@ def _is_private(directory: Path) -> bool:
     return owned and not status.st_mode & stat.S_IWOTH and os.access(directory, os.W_OK)
 
 
-def load_hashes(key: str) -> dict[str, str]:
-    """Return git blob id to sha256. Both name contents, so a pair cannot go stale; gzip notices damage."""
+def recall(section: str, key: str) -> bytes | None:
+    """Return what `remember` was given, unless it is gone or damaged, which gzip notices."""
     try:
-        return dict(json.loads(gzip.decompress(cache_path("hashes", key).read_bytes())))
-    except (GpuJobsError, OSError, EOFError, ValueError, zlib.error) as error:
-        log.debug("Hashing every file: %s", error)
-        return {}
+        return gzip.decompress(cache_path(section, key).read_bytes()) or None
+    except (GpuJobsError, OSError, EOFError, zlib.error) as error:
+        log.debug("No %s in the cache: %s", section, error)
+        return None
 
 
-def save_hashes(key: str, hashes: Mapping[str, str]) -> None:
+def remember(section: str, key: str, data: bytes) -> None:
     try:
-        path = cache_path("hashes", key)
+        path = cache_path(section, key)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, "hashes")
-            draft.write_bytes(gzip.compress(json.dumps(hashes).encode(), compresslevel=0))
+            draft = Path(scratch, section)
+            draft.write_bytes(gzip.compress(data, compresslevel=0))
             draft.replace(path)
     except (GpuJobsError, OSError) as error:
-        log.warning("The next task will hash the code again, since the hashes were not saved: %s", error)
+        log.warning("The next task will be slower, since the %s were not saved: %s", section, error)

@@ -1,5 +1,6 @@
 """Read the committed files of a GitCode."""
 
+import json
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -10,7 +11,7 @@ from itertools import islice
 from pathlib import Path
 
 from airflow_provider.job.errors import InvalidJob
-from airflow_provider.packaging.cache import load_hashes, save_hashes
+from airflow_provider.packaging.cache import recall, remember
 from airflow_provider.packaging.entries import Entry, Kind, join, measure
 from airflow_provider.packaging.git_checkout import open_checkout, uncommitted_paths, untracked_files
 from airflow_provider.packaging.git_fetch import fetch
@@ -126,7 +127,8 @@ class GitReader:
             )
 
     def _hash(self, cache_key: str, files: Sequence[GitFile]) -> dict[str, str]:
-        known = load_hashes(cache_key)
+        """Return git blob id to sha256. Both name contents, so a remembered pair cannot go stale."""
+        known = json.loads(recall("hashes", cache_key) or "{}")
         hashes: dict[str, str] = {}
         pointers: list[str] = []
         for file in files:
@@ -138,7 +140,7 @@ class GitReader:
                 "with LocalCode after git lfs pull, or choose a subpath without them."
             )
         if hashes != known:
-            save_hashes(cache_key, hashes)
+            remember("hashes", cache_key, json.dumps(hashes).encode())
         return hashes
 
 

@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import jinja2
 
@@ -19,6 +20,7 @@ from airflow_provider.job.outputs import LOG_PATTERNS
 from airflow_provider.job.sites import sites_of
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.variables import marked_names, member_variable, shell_word
+from airflow_provider.packaging.cache import recall, remember
 
 KILL_WAIT_SECONDS = 10
 # With one of these, the tasks of a node see different GPUs.
@@ -34,10 +36,25 @@ class GpuSlice:
     step: int
 
 
+class _CompiledTemplates(jinja2.BytecodeCache):
+    """Each task is a new process. Jinja itself notices another source or Python, but not other settings."""
+
+    def load_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        if compiled := recall("templates", self._key(bucket)):
+            bucket.bytecode_from_string(compiled)
+
+    def dump_bytecode(self, bucket: jinja2.bccache.Bucket) -> None:
+        remember("templates", self._key(bucket), bucket.bytecode_to_string())
+
+    def _key(self, bucket: jinja2.bccache.Bucket) -> str:
+        return f"{bucket.key} {jinja2.__version__} {Path(__file__).read_text()}"
+
+
 @cache
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("airflow_provider", "backends"),
+        bytecode_cache=_CompiledTemplates(),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
