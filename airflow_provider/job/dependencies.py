@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from airflow_provider.job.errors import InvalidJob, Refused
+from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.identity import JobRef, parse_job
-from airflow_provider.job.status import JobStatus, State
 
 KINDS = ("afterok", "afterany", "afternotok", "after", "aftercorr", "afterburstbuffer")
 MAX_DEPENDENCIES = 1000
@@ -31,25 +30,6 @@ def parse_dependencies(field: str, value: object) -> tuple[Dependency, ...]:
     if len(found) > MAX_DEPENDENCIES:
         raise InvalidJob(f"{field} names more than {MAX_DEPENDENCIES:,} jobs. Depend on an array.")
     return found
-
-
-def is_met(dependency: Dependency, status: JobStatus | None) -> bool:
-    """False while it still may be. Raises Refused if it never will."""
-    kind, name = dependency.kind, f"job {dependency.job.job_id}"
-    if status and status.state.is_live:
-        return kind == "after" and status.state is State.RUNNING
-    needs_success = kind in ("afterok", "aftercorr")
-    needs_outcome = needs_success or kind == "afternotok"
-    if status is None or (status.state is State.LOST and (needs_outcome or not status.attempt)):
-        raise Refused(
-            f"The job depends on {name} ({kind}), and nothing tells how that ended. Check the id and "
-            "conn_id, or drop it from depends_on_jobs."
-        )
-    if needs_outcome and (status.state is State.SUCCEEDED) != needs_success:
-        raise Refused(
-            f"The job can never start: it depends on {name} ({kind}), which ended as {status.state}."
-        )
-    return True
 
 
 def _read(field: str, value: object) -> Iterator[Dependency]:

@@ -9,8 +9,8 @@ from typing import Any
 from airflow_provider.job.arguments import READERS, read_arguments
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.group_plan import Role, check_plan, host_of
-from airflow_provider.job.member import Member
-from airflow_provider.job.readiness import Readiness, ReadyCheck
+from airflow_provider.job.member import Member, ReadyCheck
+from airflow_provider.job.readiness import Readiness
 from airflow_provider.job.sites import sites_of
 from airflow_provider.job.spec import JobSpec
 from airflow_provider.job.values import is_blank

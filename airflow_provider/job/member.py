@@ -5,10 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from airflow_provider.job.readiness import ReadyCheck
-
 if TYPE_CHECKING:
     from airflow_provider.job.spec import JobSpec
+
+
+@dataclass(frozen=True)
+class ReadyCheck:
+    """A function of runner/ready.sh, its arguments, and how long it may take."""
+
+    function: str
+    words: tuple[str, ...]
+    seconds: int
 
 
 @dataclass(frozen=True)

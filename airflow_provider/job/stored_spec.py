@@ -24,11 +24,10 @@ from airflow_provider.job.launchers import (
     TemplateLauncher,
     Torchrun,
 )
-from airflow_provider.job.member import Member
+from airflow_provider.job.member import Member, ReadyCheck
 from airflow_provider.job.mounts import Mount
 from airflow_provider.job.outputs import FilePattern
 from airflow_provider.job.platform_secret import PlatformSecret
-from airflow_provider.job.readiness import ReadyCheck
 from airflow_provider.job.spec import JobSpec
 
 SPEC_FILE = "spec.json"

@@ -253,7 +253,8 @@ def test_parsing_is_light_and_gives_the_same_dag_in_every_process():
             shared = dict(code=GitCode(".", ref=ref), launcher=Torchrun(), env={"A": literal("{{")})
             SlurmJobOperator(task_id="a", command=["a", job_var("NNODES")], time_limit="PT1H", **shared)
             JobOperator.partial(task_id="b", **shared).expand(command=["a", "b"])
-        assert "paramiko" not in sys.modules
+        from airflow_provider import DGXCloudJobOperator, JobGroup, JobSensor, LeptonJobOperator
+        assert not {"paramiko", "requests", "leptonai"} & set(sys.modules)
         from airflow.serialization.serialized_objects import DagSerialization
         print(json.dumps(DagSerialization.to_dict(dag), sort_keys=True))
     """
