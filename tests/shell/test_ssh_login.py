@@ -183,6 +183,18 @@ def test_revoked_host_key(server, connect, ssh_dir):
         connect(server, host_key=None).run(":")
 
 
+def test_a_host_without_its_port_vouches_only_where_the_port_has_no_entry(server, connect, ssh_dir, new_key):
+    known_hosts, other = ssh_dir / "known_hosts", public(new_key("other"))
+    known_hosts.write_text(f"{server.host} {other}\n")
+    with pytest.raises(Refused, match="is unknown"):
+        connect(server, host_key=None).run(":")
+    known_hosts.write_text(f"{server.host} {server.host_key}\n[{server.host}]:{server.port} {other}\n")
+    with pytest.raises(Refused, match="does not match"):
+        connect(server, host_key=None).run(":")
+    known_hosts.write_text(f"{server.host} {server.host_key}\n")
+    assert works(connect(server, host_key=None))
+
+
 def test_check_can_be_turned_off(server, connect):
     assert works(connect(server, host_key=None, no_host_key_check="true"))
 
@@ -198,7 +210,8 @@ def test_asks_for_the_type_of_key_that_is_known(start_server, connect, new_key):
         ("ed25519", "-s authority -n 127.0.0.1", True),
         ("ecdsa", "-s authority -n 127.0.0.1", True),
         ("rsa", "-s authority -n 127.0.0.1", True),
-        ("ed25519", "-s authority -n elsewhere", False),
+        ("ed25519", "-s authority -n elsewhere,127.0.*", True),
+        ("ed25519", "-s authority -n elsewhere,128.*", False),
         ("ed25519", "-s authority -n 127.0.0.1 -V -2d:-1d", False),
         ("ed25519", "-s host -n 127.0.0.1", False),
     ],

@@ -5,6 +5,7 @@ import hashlib
 import hmac
 import re
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from airflow_provider.job.errors import InvalidJob
 
@@ -25,7 +26,8 @@ class KnownKey:
         if self.hosts.startswith("|1|"):
             salt, _, digest = self.hosts.removeprefix("|1|").partition("|")
             return hmac.digest(_decode(salt), host.encode(), "sha1") == _decode(digest)
-        matching = [pattern for pattern in self.hosts.split(",") if _matches(pattern.lstrip("!"), host)]
+        patterns = self.hosts.lower().split(",")
+        matching = [pattern for pattern in patterns if matches(pattern.lstrip("!"), host.lower())]
         return bool(matching) and not any(pattern.startswith("!") for pattern in matching)
 
 
@@ -43,6 +45,11 @@ def parse_pinned(host_key: str) -> list[KnownKey]:
             "prints them: `ssh-ed25519 AAAA...`. A fingerprint is not enough."
         )
     return keys
+
+
+def matches(pattern: str, name: str) -> bool:
+    """OpenSSH's patterns know `*` and `?`. The brackets of `[name]:port` are no character class."""
+    return fnmatchcase(name, pattern.replace("[", "[[]"))
 
 
 def fingerprint(blob: bytes) -> str:
@@ -68,9 +75,3 @@ def _decode(text: str) -> bytes:
         return base64.b64decode(text, validate=True)
     except ValueError:
         return b""
-
-
-def _matches(pattern: str, host: str) -> bool:
-    # fnmatch would read the brackets of `[name]:port` as a character class.
-    expression = re.escape(pattern).replace(r"\*", ".*").replace(r"\?", ".")
-    return re.fullmatch(expression, host, re.IGNORECASE) is not None

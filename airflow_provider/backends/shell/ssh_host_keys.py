@@ -11,7 +11,13 @@ import paramiko
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 
-from airflow_provider.backends.shell.known_hosts import KnownKey, fingerprint, parse_known_hosts, parse_pinned
+from airflow_provider.backends.shell.known_hosts import (
+    KnownKey,
+    fingerprint,
+    matches,
+    parse_known_hosts,
+    parse_pinned,
+)
 from airflow_provider.backends.shell.ssh_route import Hop
 from airflow_provider.backends.shell.ssh_settings import SshSettings
 from airflow_provider.job.errors import Refused
@@ -27,6 +33,8 @@ class Trust:
     keys: tuple[KnownKey, ...]
     source: str
     accepts_any: bool = False
+    # As in OpenSSH, what is known of a host's bare name also vouches for a port that has no entry.
+    portless_keys: tuple[KnownKey, ...] = ()
 
     @classmethod
     def of(cls, hop: Hop, route: Sequence[Hop], settings: SshSettings) -> Self:
@@ -40,14 +48,17 @@ class Trust:
             named += [key for key in unclaimed if not (named and key.hosts)]
         if named:
             return cls(hop, tuple(named), "the connection's host_key")
-        on_disk = [key for path in hop.known_hosts_files for key in _read(path) if key.names(hop.known_as)]
+        every = [key for path in hop.known_hosts_files for key in _read(path)]
+        on_disk = [key for key in every if key.names(hop.known_as)]
+        has_entry = any(key.marker != "@revoked" for key in on_disk)
+        portless = () if has_entry else tuple(key for key in every if key.names(_without_port(hop)))
         bare = [key for key in pinned if not key.hosts]
         source = f"{hop.known_hosts_files[0]}" + (" and the connection's host_key" if bare else "")
-        return cls(hop, (*on_disk, *bare), source)
+        return cls(hop, (*on_disk, *bare), source, portless_keys=portless)
 
     def prefer(self, algorithms: Iterable[str]) -> tuple[str, ...]:
         """Put first what can be checked: a server has several keys, and shows only one."""
-        types = {key.key_type for key in self.keys if not key.marker}
+        types = {key.key_type for key in (*self.keys, *self.portless_keys) if not key.marker}
 
         def rank(algorithm: str) -> int:
             if algorithm.endswith(_CERTIFICATE):
@@ -77,7 +88,7 @@ class Trust:
         )
 
     def _blobs(self, marker: str) -> set[bytes]:
-        return {key.blob for key in self.keys if key.marker == marker}
+        return {key.blob for key in (*self.keys, *self.portless_keys) if key.marker == marker}
 
     def _certified(self, key: paramiko.PKey) -> bool:
         certificate = _signed_certificate(key)
@@ -86,14 +97,18 @@ class Trust:
         authority = certificate.signature_key().public_bytes(
             serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
         )
-        name = self.hop.known_as.removeprefix("[").partition("]")[0]
+        principals = (each.decode(errors="replace") for each in certificate.valid_principals)
         return (
             base64.b64decode(authority.split()[1]) in self._blobs("@cert-authority") - self._blobs("@revoked")
             and certificate.type is serialization.SSHCertificateType.HOST
             and certificate.valid_after <= time.time() < certificate.valid_before
-            and name.encode() in certificate.valid_principals
+            and any(matches(principal, _without_port(self.hop)) for principal in principals)
             and not certificate.critical_options
         )
+
+
+def _without_port(hop: Hop) -> str:
+    return hop.known_as.removeprefix("[").partition("]")[0]
 
 
 def _signed_certificate(key: paramiko.PKey) -> serialization.SSHCertificate | None:

@@ -12,7 +12,7 @@ from airflow_provider.job.errors import InvalidJob
 
 _HOST = re.compile(r"\w[\w.+%:-]*|:[0-9a-fA-F:.]+")
 _JUMP = re.compile(
-    r"(?:ssh://)?(?:(?P<user>\S+)@)?(?:\[(?P<address>[^\]]+)\]|(?P<name>[^\s:@\[]+))(?::(?P<port>\d+))?"
+    r"(?:ssh://)?(?:(?P<user>\S+)@)?(?:\[(?P<address>[^\]]+)\]|(?P<name>[^\s:@\[]+))(?::(?P<port>[0-9]{1,9}))?"
 )
 _WORDS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
