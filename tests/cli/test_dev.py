@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -12,9 +13,11 @@ import pytest
 import requests
 from visiting import PROMPT, assert_released, local, on_terminal, submitted, type_in
 
+from airflow_provider.backends.visit.door import SSHD
 from airflow_provider.cli.interactive.keys import find_key
 from airflow_provider.cli.interactive.space import Space
 from airflow_provider.job.errors import InvalidJob
+from harness.accounts import ensure_account
 from harness.containers import IMAGE, Podman
 from harness.machine import free_port, require, run
 from harness.waiting import wait_until
@@ -154,6 +157,24 @@ def test_a_dev_space_in_an_image_without_sshd(gpujobs, home):
             gpujobs("dev", "stop", "dev")
         assert podman.containers(code_dir.parent) == []
         assert_released(code_dir.parent)
+
+
+def test_the_server_admits_a_user_whose_name_holds_a_domain(home):
+    user = ensure_account("gpujobs@lab").name
+    with tempfile.TemporaryDirectory() as directory:
+        run_dir, key = Path(directory), home / ".ssh/id_ed25519"
+        (run_dir / "sshd.sh").write_text(SSHD)
+        (run_dir / "enter.sh").write_text("enter() { id -un; }\n")
+        shutil.copy(f"{key}.pub", run_dir / "authorized_keys")
+        shutil.copy(key, run_dir / "key")
+        run("chown", "-R", user, run_dir)
+        ssh = "ssh -F none -i key -oBatchMode=yes -oStrictHostKeyChecking=no -oUserKnownHostsFile=known_hosts"
+        job = f'export JOB_RUN_DIR=$PWD; bash "$PWD/sshd.sh" $$ && {ssh} -p "$(<dev/port)" 127.0.0.1 true'
+
+        login = run("bash", "-c", job, cwd=run_dir, user=user, check=False)
+
+        wait_until(lambda: not (run_dir / "dev/port").exists())
+        assert login.stdout == f"{user}\n", login.stderr
 
 
 def test_what_goes_wrong_is_told_and_leaves_nothing(gpujobs, home):

@@ -50,6 +50,7 @@ keep() {
     local run_dir=$JOB_RUN_DIR scripts=$GPUJOBS_SCRIPTS node=${SLURMD_NODENAME:-node0}
     [[ $GPUJOBS_MARK == "$JOB_RUN_DIR" ]] && node=node0
     { cat "$files/enter.sh"; declare -p keeper run_dir scripts node; declare -f session; echo 'trap : INT QUIT; session'; } >session.sh
+    # Before OpenSSH 9.9, the first @ in AllowUsers ends the user's name.
     cat >sshd_config <<END
 ListenAddress 127.0.0.1
 HostKey $here/host_key
@@ -58,7 +59,7 @@ AuthorizedKeysFile $here/authorized_keys
 AuthenticationMethods publickey
 PasswordAuthentication no
 ChallengeResponseAuthentication no
-AllowUsers $(id -un | sed 's/.*@.*/"&@*"/; t; s/.*/"&"/')
+AllowUsers "$(id -un | tr @ '?')"
 UsePAM no
 StrictModes no
 PermitUserRC no
