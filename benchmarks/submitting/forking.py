@@ -3,6 +3,7 @@
 Each order is a line of JSON. It is carried out in a fork, which has the imports and nothing else from before.
 """
 
+import gc
 import json
 import os
 import sys
@@ -16,8 +17,9 @@ SBATCH = f"sbatch --partition={PARTITION} --wrap=true"
 
 
 def serve(submit):
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+    answers = os.fdopen(int(os.environ["ANSWERS_FD"]), "w", buffering=1)
+    # As Airflow's LocalExecutor does before it forks.
+    gc.freeze()
     print("ready", file=answers)
     for line in sys.stdin:
         if child := os.fork():

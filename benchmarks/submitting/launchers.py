@@ -51,7 +51,10 @@ def order_for(cluster, port, root, tree, cache):
 class Launcher:
     def __init__(self, home, python, module, *arguments):
         self._log = home / f"{module}.log"
+        ours, theirs = os.pipe()
+        self._answers = os.fdopen(ours)
         env = {
+            "ANSWERS_FD": str(theirs),
             "HOME": str(home),
             "PATH": f"{home}/bin:{SYSTEM_PATH}",
             "PYTHONPATH": f"{_BENCHMARKS}:{_BENCHMARKS.parent / 'tests'}",
@@ -62,11 +65,13 @@ class Launcher:
                 env=env,
                 cwd=home,
                 stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
+                stdout=log,
                 stderr=log,
+                pass_fds=[theirs],
                 text=True,
                 start_new_session=True,
             )
+        os.close(theirs)
         self._answer()
 
     def submit(self, order):
@@ -76,8 +81,9 @@ class Launcher:
 
     def close(self):
         self.process.communicate()
+        self._answers.close()
 
     def _answer(self):
-        if not (line := self.process.stdout.readline()):
+        if not (line := self._answers.readline()):
             raise SystemExit(f"{self.process.args} failed:\n{self._log.read_text()[-4000:]}")
         return line

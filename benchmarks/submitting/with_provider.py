@@ -1,8 +1,5 @@
 """Submit through this provider's lifecycle, as far as a worker goes before it defers."""
 
-# A task has loaded this, and with it pydantic, before any operator runs.
-import airflow.sdk.execution_time.task_runner  # noqa: F401
-
 from airflow_provider import GitCode
 from airflow_provider.backends.containers.settings import ContainerSettings
 from airflow_provider.backends.shell.ssh import SshShell
@@ -31,4 +28,7 @@ def submit(order):
 
 
 if __name__ == "__main__":
+    # A task has loaded this, and with it pydantic and Airflow's logging, before any operator runs.
+    import airflow.sdk.execution_time.task_runner  # noqa: F401
+
     serve(submit)
