@@ -1,0 +1,171 @@
+"""A real `airflow triggerer` on PostgreSQL, whose deferred tasks are written straight into its database.
+
+No scheduler or worker runs, so all the CPU and all the writes that are measured are the triggerer's.
+"""
+
+import json
+import re
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+
+from airflow.sdk.serde import serialize
+
+from harness.airflow import AirflowDeployment
+from harness.waiting import wait_until
+
+DAG = """
+from airflow.sdk import DAG
+from airflow_provider import SlurmJobOperator
+
+with DAG(DAG_ID):
+    SlurmJobOperator(task_id="job", conn_id="cluster", command="true")
+"""
+CONFIG = {
+    # Airflow's defaults, which the tests shorten.
+    "triggerer.job_heartbeat_sec": 5,
+    "triggerer.triggerer_health_check_threshold": 30,
+    # Its watchdog naps for 0.1 s at a time, and logs each nap that took longer than this. The default is 0.2.
+    "triggerer.blocked_main_thread_warning_threshold": 0.12,
+    "triggerer.capacity": 2000,
+}
+COPY_TASK = """
+    WITH made AS (
+        INSERT INTO trigger (classpath, kwargs, created_date) VALUES (%s, %s, now()) RETURNING id
+    )
+    INSERT INTO task_instance
+    SELECT (jsonb_populate_record(task, jsonb_build_object(
+        'id', gen_random_uuid(), 'map_index', made.id, 'trigger_id', made.id, 'state', 'deferred',
+        'try_number', 1, 'next_method', 'execute_complete', 'queued_dttm', now()
+    ))).*
+    FROM task_instance AS task, made WHERE map_index = -1 RETURNING map_index
+"""
+COUNT_XCOM_WRITES = """
+    CREATE SEQUENCE xcom_writes;
+    SELECT nextval('xcom_writes');
+    CREATE FUNCTION count_write() RETURNS trigger LANGUAGE plpgsql
+        AS $$ BEGIN PERFORM nextval('xcom_writes'); RETURN NULL; END $$;
+    CREATE TRIGGER count_write AFTER INSERT OR UPDATE ON xcom FOR EACH ROW EXECUTE FUNCTION count_write();
+"""
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Shares of one core. The runner process holds the event loop, and its supervisor the database."""
+
+    runner: float
+    supervisor: float
+    megabytes: float
+    longest_nap: float
+    xcom_writes_per_second: float
+
+    @property
+    def cpu(self):
+        return self.runner + self.supervisor
+
+
+class Triggerer:
+    def __init__(self, airflow):
+        self._airflow, self._query = airflow, airflow.database.query
+
+    def defer(self, trigger):
+        """Returns the number of the new task."""
+        path, arguments = trigger.serialize()
+        return self._query(COPY_TASK, path, json.dumps(serialize(arguments)))[0][0]
+
+    def start_afresh(self):
+        self._airflow.kill_component("triggerer")
+        self._query("DELETE FROM task_instance WHERE map_index >= 0; DELETE FROM trigger")
+        self._airflow.sandbox.log_file("triggerer").unlink()
+        self._airflow.start_component("triggerer")
+
+    def wait_for_xcom(self, key, count):
+        wait_until(lambda: self._query("SELECT count(*) FROM xcom WHERE key = %s", key) == [(count,)], 600)
+
+    def event_states(self, tasks):
+        """The state of each job, in the event that its task would resume with."""
+        sql = """
+            SELECT next_kwargs #>> '{event,status,state}' FROM task_instance
+            WHERE map_index = ANY(%s) AND state = 'scheduled'
+        """
+        wait_until(lambda: len(self._query(sql, list(tasks))) == len(tasks))
+        return [state for [state] in self._query(sql, list(tasks))]
+
+    def wait_for_log(self, tasks, text):
+        waiting = list(tasks)
+
+        def is_everywhere():
+            while waiting and self.times_of(waiting[-1], text):
+                waiting.pop()
+            return not waiting
+
+        wait_until(
+            is_everywhere,
+            600,
+            interval=1,
+            explain=lambda: f"Task {waiting[-1]} never logged {text!r}\n{self._airflow.sandbox.logs()}",
+        )
+
+    def times_of(self, task, text):
+        """When the triggerer made each record of the task's log that holds `text`."""
+        return [
+            datetime.fromisoformat(record["timestamp"]).timestamp()
+            for record in self._records(task)
+            if text in record["event"]
+        ]
+
+    def lines(self, task):
+        return [record["event"] for record in self._records(task)]
+
+    def _records(self, task):
+        files = self._airflow.home.glob(f"logs/dag_id=*/run_id=*/task_id=job/map_index={task}/*.log")
+        # The last line may be half written.
+        return [json.loads(line) for file in files for line in file.read_bytes().split(b"\n")[:-1]]
+
+    def measure(self, seconds):
+        supervisor = self._airflow.sandbox.process("triggerer")
+        [runner] = wait_until(supervisor.children)
+        naps, writes, began = len(self._long_naps()), self._xcom_writes(), time.monotonic()
+        before, memory = [_cpu_seconds(each) for each in (runner, supervisor)], 0
+        while time.monotonic() - began < seconds:
+            time.sleep(1)
+            memory = max(memory, sum(each.memory_full_info().pss for each in (runner, supervisor)))
+        seconds = time.monotonic() - began
+        return Usage(
+            (_cpu_seconds(runner) - before[0]) / seconds,
+            (_cpu_seconds(supervisor) - before[1]) / seconds,
+            memory / 1e6,
+            self.longest_nap(naps),
+            (self._xcom_writes() - writes) / seconds,
+        )
+
+    def longest_nap(self, since=0):
+        """0 if none was long enough to be logged."""
+        return max(self._long_naps()[since:], default=0)
+
+    def _long_naps(self):
+        log = self._airflow.sandbox.log_file("triggerer").read_text()
+        return [float(seconds) for seconds in re.findall(r"was blocked for ([0-9.]+) seconds", log)]
+
+    def _xcom_writes(self):
+        return self._query("SELECT last_value FROM xcom_writes")[0][0]
+
+
+@contextmanager
+def lone_triggerer(connections):
+    with AirflowDeployment(config=CONFIG) as airflow:
+        dag_id = airflow.add_dag(DAG)
+        for conn_id, connection in connections.items():
+            airflow.add_connection(conn_id, connection)
+        airflow.kill_component("scheduler")
+        airflow.trigger(dag_id)
+        airflow.kill_component("dag-processor")
+        airflow.kill_component("api-server")
+        airflow.database.query(COUNT_XCOM_WRITES)
+        yield Triggerer(airflow)
+
+
+def _cpu_seconds(process):
+    times = process.cpu_times()
+    return times.user + times.system
