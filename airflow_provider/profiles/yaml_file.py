@@ -52,7 +52,10 @@ def _parse(data: bytes) -> object:
         return None
     loader.flatten_mapping(root)
     root.value = [(_copy(key, _as_text), _typed(normal_key(key.value), value)) for key, value in root.value]
-    return loader.construct_document(root)
+    try:
+        return loader.construct_document(root)
+    except (AttributeError, LookupError):  # How PyYAML fails on such as `!!bool maybe`.
+        raise ValueError("a value does not fit its !! tag") from None
 
 
 class _Walk:

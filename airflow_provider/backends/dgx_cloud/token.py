@@ -36,5 +36,5 @@ def _claimed_lifetime(jwt: str) -> float:
     try:
         claims = json.loads(base64.urlsafe_b64decode(jwt.split(".")[1] + "=="))
         return float(claims["exp"] - claims.get("iat", time.time()))
-    except (ValueError, LookupError, TypeError):
+    except (ValueError, LookupError, TypeError, OverflowError, RecursionError):
         return math.inf

@@ -88,6 +88,9 @@ def parse_elements(answer: bytes, cancelled: str) -> dict[int, StoredElement]:
     fields, elements = answer.split(b"\0"), {}
     for start in range(0, len(fields) - 1, 5):
         index, text, params, result, tail = fields[start : start + 5]
+        # Such as a copy that someone made of an element's directory.
+        if not index.isdigit():
+            continue
         record = parse_record("", cancelled, text.decode(errors="replace"))
         elements[int(index)] = StoredElement(record, _params(params), Outputs(result, tail, record=record))
     return elements

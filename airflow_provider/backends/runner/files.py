@@ -8,8 +8,6 @@ import tarfile
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
-from pydantic import ValidationError
-
 from airflow_provider.backends.base import Submission
 from airflow_provider.backends.runner.render import command_script, secrets_script, task_script
 from airflow_provider.job.layout import RunInfo
@@ -96,5 +94,5 @@ def parse_info(text: bytes) -> RunInfo | None:
     """`None` for a directory that is not a whole run."""
     try:
         return from_json(RunInfo, json.loads(text))
-    except (json.JSONDecodeError, UnicodeDecodeError, ValidationError):
+    except (ValueError, RecursionError):
         return None

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -56,13 +57,13 @@ def variables(root_dir: str, upload: Upload, owner: Owner, cargo: Cargo, part: i
 def read_owner(given: Mapping[str, str]) -> Owner | None:
     try:
         return from_json(Owner, json.loads(base64.b64decode(given.get(_OWNER, ""))))
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
 
 
 def read_report(log: bytes) -> Report:
     lines = log.decode(errors="replace").splitlines()
-    codes = [int(line.removeprefix(_EXIT)) for line in lines if line.startswith(_EXIT)]
+    codes = [int(match[1]) for line in lines if (match := re.fullmatch(_EXIT + "([0-9]{1,3}) *", line))]
     missing = frozenset(key for line in lines if line.startswith(_MISSING) for key in line.split()[1:])
     said = [line for line in lines if not line.startswith((_MISSING, _EXIT))]
     return Report(codes[-1] if codes else None, missing, "\n".join(said[-_QUOTED_LINES:]))
