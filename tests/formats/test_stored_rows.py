@@ -1,0 +1,219 @@
+"""Today's code carries on from what earlier commits left in Airflow's database, and on the clouds."""
+
+import asyncio
+import fcntl
+import json
+from types import SimpleNamespace
+
+import pytest
+from airflow.sdk.exceptions import TaskDeferred
+from bare_airflow import DEPLOYMENT, RUN_ID, event_of, until
+from sample_dag import CLOUDS, unrun_tasks
+
+from airflow_provider import JobFailed
+from airflow_provider.backends.address import Address
+from airflow_provider.backends.cloud import names
+from airflow_provider.backends.cloud.mover.ledger import Ledger
+from airflow_provider.backends.cloud.story import METRICS, Story
+from airflow_provider.hooks.group_notice import Notice
+from airflow_provider.hooks.ledger import LedgerVariable
+from airflow_provider.job.identity import Owner
+from airflow_provider.job.stored import from_json, to_json
+from airflow_provider.lifecycle.history import History, Live
+from airflow_provider.lifecycle.state import Staging, TaskState
+from airflow_provider.lifecycle.steps import Ending
+from airflow_provider.operators.deployment import deployment_id
+from airflow_provider.packaging.staged import read_code
+from airflow_provider.triggers.bookmark import Bookmark
+from airflow_provider.ui.records import TaskRecord
+from harness.clouds import cloud_server
+
+KINDS = {
+    "gpujobs": TaskState,
+    "gpujobs_staging": Staging,
+    "gpujobs_history": History,
+    "gpujobs_progress": Bookmark,
+    "gpujobs_live": Live,
+    "gpujobs_group": Notice,
+    "event": Ending,
+}
+
+
+def as_far_as(new, old):
+    """`new` without the fields that were added since `old`."""
+    if isinstance(new, dict) and isinstance(old, dict):
+        return {key: as_far_as(new[key], old[key]) for key in new.keys() & old.keys()}
+    if isinstance(new, list) and isinstance(old, list) and len(new) == len(old):
+        return list(map(as_far_as, new, old))
+    return new
+
+
+def assert_holds(new, old):
+    assert as_far_as(new, old) == old
+
+
+def resume(bare, samples, task_id):
+    """Put a task back to where it was deferred, and return its trigger."""
+    deferral = samples.deferral(task_id)
+    bare.restore(task_id, deferral)
+    assert callable(getattr(bare.dag.get_task(task_id), deferral["method"]))
+    trigger = bare.rebuild(task_id, deferral["trigger"])
+    assert_holds(list(trigger.serialize()), deferral["trigger"])
+    return trigger
+
+
+def test_no_stored_field_is_dropped(samples):
+    """A field that was renamed would silently get its default."""
+    seen = set()
+    for task in samples.tasks.values():
+        for rows in filter(None, [*task["deferrals"], task.get("ended")]):
+            for key, value in {**rows["task_state"], **rows["xcoms"], **rows}.items():
+                if key in KINDS:
+                    assert_holds(to_json(from_json(KINDS[key], value)), value)
+                    seen.add(key)
+    assert seen == KINDS.keys()
+
+
+def test_the_same_arguments_have_the_same_fingerprint_and_address(samples):
+    """Otherwise a retry after an upgrade would replace a job that runs."""
+    tasks, stored = unrun_tasks(), samples.others["orders"]
+    orders = {name: tasks[name]._order() for name in stored}
+
+    assert {name: [order.conn_id, order.fingerprint] for name, order in orders.items()} == stored
+    for address, _ in stored.values():
+        assert Address.read(address).text == address
+
+
+def test_a_retry_adopts_the_running_job_unless_its_arguments_changed(samples, bare):
+    run_dir, deferral = samples.run_dir("local-running"), samples.deferral("local-running")
+    runs = set(run_dir.parent.iterdir())
+    bare.restore("local-running", deferral)
+
+    # A local job lives while this is held.
+    with (run_dir / "state/lock").open() as lock:
+        fcntl.flock(lock, fcntl.LOCK_SH)
+        assert_holds(list(bare.work("local-running", try_number=2).trigger.serialize()), deferral["trigger"])
+        assert not (run_dir / "state/cancelled").exists()
+
+        bare.dag.get_task("local-running").command = "true"
+        assert isinstance(bare.work("local-running", try_number=3), TaskDeferred)
+        assert (run_dir / "state/cancelled").exists()
+    assert set(run_dir.parent.iterdir()) == runs
+
+
+def test_triggers_in_flight_fire_and_their_tasks_end_as_before(samples, bare, place):
+    ids = [f"{place}-{name}" for name in ("job", "failed", "array", "group.job")]
+    ids += {f"{place}-profile"} & samples.tasks.keys()
+    triggers = [resume(bare, samples, task_id) for task_id in ids]
+    relayed = []
+    triggers[0]._log = SimpleNamespace(info=lambda _, line: relayed.append(line))
+
+    async def run_all():
+        return await asyncio.gather(*map(event_of, triggers))
+
+    for task_id, event in zip(ids, asyncio.run(run_all()), strict=True):
+        stored, closed = samples.deferral(task_id)["event"], samples.run_dir(task_id) / "state/closed"
+        assert event["job"] == stored["job"]
+        assert event["status"]["state"] == stored["status"]["state"]
+        assert event["status"]["exit_code"] == stored["status"]["exit_code"]
+        closed.unlink()
+        # The stored event stands for a trigger that fired just before the upgrade.
+        if task_id.endswith("failed"):
+            with pytest.raises(JobFailed, match=r"(?s)exit code 3.*no data"):
+                bare.work(task_id, stored)
+        else:
+            assert_holds(bare.work(task_id, stored), samples.output(task_id))
+        assert closed.exists()
+    # The triggerer before the upgrade had shown "hello".
+    assert relayed == ["goodbye"]
+    assert samples.output(f"{place}-job")["result"] == {"loss": 0.5}
+    assert [each["result"] for each in samples.output(f"{place}-array")["elements"]] == [0, 1, 2]
+
+
+def test_a_members_trigger_follows_the_stored_notice(samples, bare):
+    job, member = "local-group.job", "local-group.client"
+    bare.restore(job, samples.deferral(job))
+    trigger = resume(bare, samples, member)
+
+    async def follow():
+        event = asyncio.create_task(event_of(trigger))
+        await until(lambda: bare.rows[member].xcoms or event.done())
+        bare.restore(job, samples.tasks[job]["ended"])
+        return await event
+
+    event = asyncio.run(follow())
+
+    assert_holds(event, samples.deferral(member)["event"])
+    assert bare.work(member, event) == samples.output(member)
+    assert samples.output(member)["result"] == 7
+
+
+def test_a_pause_that_is_over_fires(samples, bare):
+    assert asyncio.run(event_of(bare.rebuild("local-job", samples.others["pause"]))) == {}
+
+
+@pytest.mark.parametrize("cloud", CLOUDS)
+def test_a_clouds_triggers_and_retry_ask_for_the_stored_workloads(samples, bare, cloud):
+    """This server never had them, so they are lost. Nothing may be made in their place unasked."""
+    task_id = f"{cloud}-job"
+    moving, running = samples.tasks[task_id]["deferrals"]
+
+    async def run_both():
+        triggers = [bare.rebuild(task_id, each["trigger"]) for each in (moving, running)]
+        return await asyncio.gather(*map(event_of, triggers))
+
+    with cloud_server(cloud) as server:
+        bare.add_connection(cloud, server.connection(lost_after="1s"))
+        events = asyncio.run(run_both())
+        bare.restore(task_id, running)
+        retry = bare.work(task_id, try_number=2)
+        assert not server.workloads
+        assert any(running["trigger"][1]["job_id"] in path for _, path in server.requests)
+
+    assert [event["job"] for event in events] == [each["event"]["job"] for each in (moving, running)]
+    assert events[1]["status"]["state"] == "lost"
+    assert_holds(list(retry.trigger.serialize()), running["trigger"])
+    staging = from_json(Staging, moving["task_state"]["gpujobs_staging"])
+    assert staging.code_fingerprint == bare.dag.get_task(task_id)._order().code_fingerprint
+
+
+@pytest.mark.parametrize("cloud", CLOUDS)
+def test_a_workloads_name_and_marked_lines_tell_the_same(samples, cloud):
+    name = samples.run_dir(f"{cloud}-job").name
+    story = Story(name)
+    story.take(samples.others["cloud_logs"][name].encode())
+
+    today = names.job_name(Owner(DEPLOYMENT, "samples", RUN_ID, f"{cloud}-job"))
+    assert (names.task_prefix(today), len(today)) == (names.task_prefix(name), len(name))
+    assert not names.is_group(name)
+    assert story.is_complete and story.has_succeeded
+    assert story.part().chunk(0, 1000).data == b"hello\ngoodbye\n"
+    assert json.loads(story.part().result) == {"loss": 0.5}
+    assert json.loads(story.part(METRICS).chunk(0, 1000).data) == {"step": 1, "loss": 0.5}
+
+
+def test_the_variables_and_the_staged_code_are_read(samples, bare):
+    bare.variables = samples.others["variables"]
+    variable, staged = LedgerVariable("https://example.run.ai", "/data/jobs"), samples.output("local-stage")
+    text = next(text for key, text in bare.variables.items() if key.startswith("gpujobs_ledger_"))
+    bare.variables[samples.others["ledger_key"]] = text
+
+    contents, code = Ledger(variable).read(), read_code(staged)
+
+    assert deployment_id() == DEPLOYMENT
+    assert (contents.snapshots, len(contents.objects)) == ((staged["code_digest"],), 2)
+    assert code.digest == samples.output("local-job")["code_digest"]
+    assert_holds(code.as_output(samples.roots["dags"]), staged)
+    assert_holds(bare.work("local-stage"), staged)
+
+
+def test_the_job_page_reads_its_data(samples):
+    ended = samples.tasks["slurm-job"]["ended"]
+    history, scripts = (json.dumps(ended["task_state"][f"gpujobs_{key}"]) for key in ("history", "scripts"))
+
+    record = TaskRecord.parse(None, "success", False, history, ended["xcoms"]["gpujobs_live"], scripts)
+
+    [shown] = record.jobs(now=0)
+    assert (shown.job.job_id, shown.job.status.state) == (samples.output("slurm-job")["job_id"], "succeeded")
+    assert record.live.current_metrics.curves["loss"].points == ((1, 0.5),)
+    assert "./greet.sh" in record.scripts["command.sh"]

@@ -1,0 +1,254 @@
+"""What users can name keeps working: `public_names.txt` lists it, one promise on each line.
+
+To record what is new, run this file: `.venv/bin/python tests/test_public_names.py`. It only adds lines.
+"""
+
+import dataclasses
+import inspect
+import pkgutil
+from importlib.metadata import distribution
+from pathlib import Path
+
+import click
+import pytest
+
+import airflow_provider
+from airflow_provider.provider_info import PACKAGE, get_provider_info
+
+RECORD = Path(__file__).with_name("public_names.txt")
+# Airflow's users expect to import from these, and stored triggers name their module.
+USUAL_PACKAGES = ("operators", "sensors", "hooks", "triggers")
+METHODS = {
+    "JobGroup": ("member", "sandbox", "inference_server", "job"),
+    "Launcher": ("words", "processes_per_node", "check_command", "check_place"),
+    "Profile": ("copy",),
+    **dict.fromkeys(
+        ("SlurmHook", "LocalHook", "DGXCloudHook", "LeptonHook"), ("get_conn", "test_connection")
+    ),
+}
+
+
+def is_ours(value):
+    return value.__module__.startswith("airflow_provider.")
+
+
+def parameters_of(value):
+    """For a class, also those that its `**kwargs` hand on to our own base classes."""
+    if not inspect.isclass(value):
+        return [each for each in inspect.signature(value).parameters.values() if each.name != "self"]
+    found = {}
+    for base in (each for each in value.__mro__ if is_ours(each) and "__init__" in vars(each)):
+        own = parameters_of(base.__init__)
+        found = {each.name: each for each in own} | found
+        if not any(each.kind is each.VAR_KEYWORD for each in own):
+            break
+    return list(found.values())
+
+
+def arguments(name, value):
+    yield name
+    parameters = parameters_of(value)
+    by_position = [
+        each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)
+    ]
+    for each in parameters:
+        if each.kind in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
+            yield f"{name}: any {each.kind.description} arguments"
+            continue
+        kind = "keyword"
+        if each in by_position:
+            or_keyword = "" if each.kind is each.POSITIONAL_ONLY else " or keyword"
+            kind = f"position {by_position.index(each) + 1}{or_keyword}"
+        default = "required" if each.default is each.empty else f"default {each.default!r}"
+        yield f"{name}: {each.name}, {kind}, {default}"
+
+
+def python_names():
+    for name in airflow_provider.__all__:
+        value = getattr(airflow_provider, name)
+        yield from arguments(name, value)
+        if value.__module__.split(".")[1] in USUAL_PACKAGES:
+            yield f"{name} is in {value.__module__}"
+        for attribute in ("default_conn_id", "default_conn_name", "conn_type"):
+            if setting := getattr(value, attribute, None):
+                yield f"{name}.{attribute} is {setting!r}"
+        if isinstance(fields := getattr(value, "template_fields", ()), tuple | list):
+            yield from (f"{name} renders {field}" for field in fields)
+        for method in METHODS.get(name, ()):
+            member = getattr(value, method)
+            yield from arguments(f"{name}.{method}", getattr(member, "fget", member))
+
+
+def form():
+    params = airflow_provider.job_params("training", extra_args="", ref="main")
+    yield from (f"job_params gives the param {name}" for name in params)
+
+
+def decorators():
+    from airflow_provider.decorators.operators import RESULT_KEY, FunctionOperator
+
+    for each in get_provider_info()["task-decorators"]:
+        yield from arguments(f"@task.{each['name']}", pkgutil.resolve_name(each["class-name"]))
+        yield f"@task.{each['name']} is {each['class-name']}"
+    yield from arguments("@task.*", FunctionOperator.__init__)
+    yield f"@task.* pushes the XCom {RESULT_KEY}"
+
+
+def groups():
+    from airflow_provider.groups.job_task import GroupJobOperator
+    from airflow_provider.job.group import MEMBER_ARGUMENTS
+
+    yield from arguments("JobGroup", GroupJobOperator.__init__)
+    yield from (f"JobGroup.member takes {name}" for name in MEMBER_ARGUMENTS)
+
+
+def jobs():
+    from airflow_provider.job.result import ElementResult, JobResult
+    from airflow_provider.job.status import State
+    from airflow_provider.job.variables import JOB_VARIABLES, member_variable
+
+    of_members = [member_variable(kind, "member") for kind in ("HOST", "HOSTS", "PORT")]
+    yield from (f"job variable {name}" for name in (*JOB_VARIABLES, *of_members))
+    yield from (f"result key {name}" for name in JobResult.__annotations__)
+    of_elements = ElementResult.__annotations__.keys() - JobResult.__annotations__.keys()
+    yield from (f"result key of an element {name}" for name in of_elements)
+    yield from (f"state {state}" for state in State)
+
+
+def provider():
+    info = get_provider_info()
+    for kind in info["connection-types"]:
+        yield f"connection {kind['connection-type']} has the hook {kind['hook-class-name']}"
+        yield from (f"connection {kind['connection-type']}: {name}" for name in kind["conn-fields"])
+    for section, content in info["config"].items():
+        yield from (f"setting [{section}] {name}" for name in content["options"])
+    # Serialized DAGs name these.
+    yield from (f"link {path}" for path in info["extra-links"])
+
+
+class AskedFor(dict):
+    """Extras that note which of them are looked up."""
+
+    def __init__(self, **extras):
+        super().__init__(extras)
+        self.names = set()
+
+    def __contains__(self, name):
+        self.names.add(name)
+        return super().__contains__(name)
+
+    def get(self, name, default=None):
+        return self[name] if name in self else default  # noqa: SIM401
+
+
+def extras_outside_the_forms():
+    from airflow_provider.backends.connection import ConnectionFields
+    from airflow_provider.backends.registry import backend_for
+    from airflow_provider.backends.shell.ssh_settings import SshSettings
+    from airflow_provider.hooks.registry import SERVICES
+
+    for kind in get_provider_info()["connection-types"]:
+        conn_type, extras = kind["connection-type"], AskedFor(root_dir="/data/jobs")
+        host = "" if conn_type in ("slurm", "gpujobs_local") else "https://127.0.0.1/api/v2/workspaces/id"
+        backend_for(ConnectionFields(conn_type, host, None, "id" if host else "", "secret", extras), SERVICES)
+        yield from (f"connection {conn_type}: {name}" for name in extras.names)
+    of_ssh = {each.name for each in dataclasses.fields(SshSettings)} - {"host", "port", "user", "password"}
+    yield from (f"connection slurm: {name}" for name in of_ssh)
+
+
+def profiles():
+    from airflow_provider.profiles.keys import ARGUMENTS, OWN_KEYS, SKILLS_KEYS, TUNNEL_KEYS
+
+    yield from (f"profile key {name}" for name in (*ARGUMENTS, *OWN_KEYS, *SKILLS_KEYS))
+    yield from (f"profile key ssh_tunnel.{name}" for name in TUNNEL_KEYS)
+
+
+def flags(name, command):
+    yield name
+    context = click.Context(command)
+    positional = [each for each in command.params if isinstance(each, click.Argument)]
+    for each in command.params:
+        default = each.to_info_dict()["default"]
+        need = "required" if each.required else f"default {default!r}" if default else "optional"
+        if each in positional:
+            yield f"{name}: argument {positional.index(each) + 1}{' and on' * (each.nargs < 0)}, {need}"
+            continue
+        kind = "switch" if each.is_flag else "repeatable value" if each.multiple else "value"
+        yield from (f"{name}: {flag}, {kind}, {need}" for flag in (*each.opts, *each.secondary_opts))
+        variables = [each.envvar] if isinstance(each.envvar, str) else each.envvar or ()
+        yield from (f"{name}: {each.opts[0]} reads ${variable}" for variable in variables)
+    if isinstance(command, click.Group):
+        for word in command.list_commands(context):
+            yield from flags(f"{name} {word}", command.get_command(context, word))
+
+
+def command_line():
+    for script in distribution(PACKAGE).entry_points.select(group="console_scripts"):
+        yield from flags(script.name, script.load())
+
+
+def plugin():
+    from airflow_provider.ui.app import app
+    from airflow_provider.ui.plugin import GpuJobsPlugin
+
+    [mounted] = GpuJobsPlugin.fastapi_apps
+    yield f"plugin {GpuJobsPlugin.name}"
+    for view in GpuJobsPlugin.external_views:
+        yield f"plugin view {view['url_route']} in {view['destination']}"
+    for route in app.routes:
+        name = f"route {' '.join(sorted(route.methods))} {mounted['url_prefix']}{route.path}"
+        yield name
+        for each in route.dependant.query_params:
+            need = "required" if each.field_info.is_required() else f"default {each.default!r}"
+            yield f"{name}: {each.alias}, {need}"
+
+
+PARTS = (
+    python_names,
+    form,
+    decorators,
+    groups,
+    jobs,
+    provider,
+    extras_outside_the_forms,
+    profiles,
+    command_line,
+    plugin,
+)
+
+
+def offered_now():
+    return {line for part in PARTS for line in part()}
+
+
+def promised():
+    return set(RECORD.read_text().splitlines())
+
+
+def listing(lines):
+    return "".join(f"\n  {line}" for line in sorted(lines))
+
+
+@pytest.fixture(scope="module")
+def offered():
+    return offered_now()
+
+
+def test_nothing_public_is_removed_or_changed(offered):
+    if gone := promised() - offered:
+        pytest.fail(
+            "Public names, arguments and flags keep working for ever: users' DAGs and scripts hold them. "
+            f"Bring these back as they were, if need be beside what replaces them:{listing(gone)}"
+        )
+
+
+def test_everything_public_is_recorded(offered):
+    if new := offered - promised():
+        pytest.fail(
+            "These are new, and can never be taken back once released. If they are meant to be public, run "
+            f"`.venv/bin/python tests/test_public_names.py` and commit tests/{RECORD.name}:{listing(new)}"
+        )
+
+
+if __name__ == "__main__":
+    RECORD.write_text("".join(f"{line}\n" for line in sorted(promised() | offered_now())))
