@@ -4,7 +4,7 @@ import dataclasses
 import inspect
 import json
 import re
-import secrets
+import runpy
 from pathlib import Path
 
 import pytest
@@ -23,7 +23,7 @@ from airflow_provider.profiles.defaults import Defaults
 from airflow_provider.profiles.keys import OWN_KEYS, SKILLS_KEYS
 from airflow_provider.profiles.orders import job_order
 from airflow_provider.provider_info import get_provider_info
-from harness.host import backend_for
+from harness.host import Task, backend_for
 
 CHECKOUT = Path(__file__).parents[2]
 PAGES = [CHECKOUT / "README.md", *sorted(CHECKOUT.glob("docs/*.md"))]
@@ -148,20 +148,17 @@ def test_the_pages_that_the_source_names_exist():
     assert named and [page for page in named if not (CHECKOUT / page).is_file()] == []
 
 
-def test_the_local_quick_start_runs(airflow, tmp_path):
+def test_the_local_quick_start_runs(tmp_path):
     section = (CHECKOUT / "docs/quickstart.md").read_text().split("\n## Local\n")[1].split("\n## ")[0]
     connection, source = re.findall(r"```\w+\n(.*?)```", section, re.DOTALL)
-    conn_id = airflow.add_connection(
-        secrets.token_hex(4), {**json.loads(connection), "extra": {"root_dir": str(tmp_path)}}
-    )
+    (file := tmp_path / "hello.py").write_text(source)
+    dag = runpy.run_path(str(file))
+    task = Task(backend_for({**json.loads(connection), "extra": {"root_dir": str(tmp_path / "root")}}))
 
-    run = airflow.trigger(
-        airflow.add_dag(source.replace('"hello"', "DAG_ID").replace('"training"', repr(conn_id)))
-    )
+    job = task.run(dag["greet"].command, nodes=dag["greet"].nodes)
 
-    run.wait("success")
-    assert run.xcom("report") == "2 nodes said hello"
-    assert sorted(re.findall(r"Hello from node (\d)", run.log("greet"))) == ["0", "1"]
+    assert dag["report"].function(job) == "2 nodes said hello"
+    assert sorted(re.findall(r"Hello from node (\d)", task.job_log)) == ["0", "1"]
 
 
 def test_the_profiles_page_holds_exactly_the_keys_and_its_example_loads(tmp_path, monkeypatch):
