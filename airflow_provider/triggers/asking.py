@@ -29,6 +29,8 @@ class Lane:
 
 @dataclass(frozen=True)
 class Lanes:
+    # Newcomers come in crowds, and must not stand before the news of jobs that are already followed.
+    arrivals: Lane
     xcom: Lane
     # A log call blocks for as long as the triggerer is behind with writing earlier lines.
     log: Lane
@@ -37,4 +39,4 @@ class Lanes:
 @cache
 def lanes_of(conn_id: str | None) -> Lanes:
     """Each connection has its own, so that a crowd of triggers on one does not stand before another's."""
-    return Lanes(Lane(), Lane())
+    return Lanes(Lane(), Lane(), Lane())

@@ -36,17 +36,15 @@ class Relay:
         self._lanes = lanes_of(watch.conn_id)
 
     async def follow(self) -> Ending:
-        await self._save((await self._load()).opened_by(_TRIGGERER))
-        watch, follower = self.watch, await self._follower()
+        watch, follower = self.watch, await self._lanes.arrivals.run(self._take_up)
         last_round = time.time()
         while not follower.ending:
             sight = await watcher_for(watch.conn_id).see(follower.probe, watch.poll_interval)
             # An outage makes each round late, and leaves nothing to relay. So the check waits for its end.
             is_late = not sight.trouble and time.time() - last_round > watch.poll_interval + _LATE_SECONDS
             last_round = last_round if sight.trouble else time.time()
-            if is_late and (await self._load()).holder not in (None, _TRIGGERER):
-                await self._stand_back()
-                follower = await self._follower()
+            if is_late and await self._holder() not in (None, _TRIGGERER):
+                follower = await self._stand_back()
                 continue
             await self._say(follower.see(sight, time.time()))
             await self._record(follower)
@@ -66,30 +64,33 @@ class Relay:
         if live := follower.take_news(time.time(), only_urgent=not is_due):
             await self._lanes.xcom.run(self._board.post, live)
         if is_due and progress != saved:
-            await self._save(self.bookmark)
-
-    async def _follower(self) -> Follower:
-        live = (
-            await self._lanes.xcom.run(self._board.load, self.watch.job.name)
-            if self.watch.relay_log
-            else None
-        )
-        return Follower(self.watch, self.bookmark.progress, live)
+            await self._lanes.xcom.run(self._save, self.bookmark)
 
     async def is_held_here(self) -> bool:
-        return (await self._load()).holder == _TRIGGERER
+        return await self._holder() == _TRIGGERER
 
-    async def _stand_back(self) -> None:
+    async def _holder(self) -> str | None:
+        return (await self._lanes.xcom.run(self._load)).holder
+
+    async def _stand_back(self) -> Follower:
         """Another triggerer relays the log. If this trigger lives on, Airflow has given the job back."""
         await asyncio.sleep(_MOVED_WAIT_SECONDS)
-        await self._save(replace(await self._load(), holder=_TRIGGERER))
+        return await self._lanes.arrivals.run(lambda: self._hold(replace(self._load(), holder=_TRIGGERER)))
 
-    async def _load(self) -> Bookmark:
-        return await self._lanes.xcom.run(load_bookmark, self._trigger.task_instance, self.watch.job.name)
+    def _take_up(self) -> Follower:
+        return self._hold(self._load().opened_by(_TRIGGERER))
 
-    async def _save(self, bookmark: Bookmark) -> None:
+    def _hold(self, bookmark: Bookmark) -> Follower:
+        self._save(bookmark)
+        live = self._board.load(self.watch.job.name) if self.watch.relay_log else None
+        return Follower(self.watch, bookmark.progress, live)
+
+    def _load(self) -> Bookmark:
+        return load_bookmark(self._trigger.task_instance, self.watch.job.name)
+
+    def _save(self, bookmark: Bookmark) -> None:
         self.bookmark = self._saved = bookmark
-        await self._lanes.xcom.run(save_bookmark, self._trigger.task_instance, bookmark)
+        save_bookmark(self._trigger.task_instance, bookmark)
 
     async def _say(self, lines: list[str]) -> None:
         for start in range(0, len(lines), _LINES_AT_ONCE):
