@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 from airflow_provider.job.errors import InvalidJob
@@ -129,11 +129,11 @@ class GitReader:
     def _hash(self, cache_key: str, files: Sequence[GitFile]) -> dict[str, str]:
         """Return git blob id to sha256. Both name contents, so a remembered pair cannot go stale."""
         known = json.loads(recall("hashes", cache_key) or "{}")
-        hashes: dict[str, str] = {}
+        blobs = [file for file in files if file.mode not in (SYMLINK_MODE, SUBMODULE_MODE)]
+        hashes = {file.object_id: known[file.object_id] for file in blobs if file.object_id in known}
         pointers: list[str] = []
-        for file in files:
-            if file.mode not in (SYMLINK_MODE, SUBMODULE_MODE):
-                hashes[file.object_id] = known.get(file.object_id) or measure(_spot_lfs(file, pointers))[1]
+        for file, chunks in _read_all(file for file in blobs if file.object_id not in known):
+            hashes[file.object_id] = measure(_spot_lfs(file, chunks, pointers))[1]
         if pointers:
             raise InvalidJob(
                 f"{self.field} holds Git LFS pointers in place of {show_paths(pointers)}. Ship a checkout "
@@ -144,8 +144,14 @@ class GitReader:
         return hashes
 
 
-def _spot_lfs(file: GitFile, pointers: list[str]) -> Iterator[bytes]:
-    for chunk in file.reader.read(file.object_id):
+def _read_all(files: Iterable[GitFile]) -> Iterator[tuple[GitFile, Iterator[bytes]]]:
+    for reader, group in groupby(files, key=lambda file: file.reader):
+        own = list(group)
+        yield from zip(own, reader.read_each([file.object_id for file in own]), strict=True)
+
+
+def _spot_lfs(file: GitFile, chunks: Iterable[bytes], pointers: list[str]) -> Iterator[bytes]:
+    for chunk in chunks:
         if file.size < _LFS_POINTER_MAX_SIZE and chunk.startswith(_LFS_POINTER_START):
             pointers.append(file.path)
         yield chunk

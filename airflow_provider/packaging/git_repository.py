@@ -2,7 +2,7 @@
 
 import os
 import subprocess
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,8 @@ from airflow_provider.packaging.entries import CHUNK_SIZE
 from airflow_provider.packaging.sources import hide_credentials
 
 TIMEOUT_SECONDS = 1800
+# So few ids fit any pipe, and asking cannot block while git waits for its reply to be read.
+_READ_AHEAD = 32
 
 # Set inside a git hook, these would turn every command to another repository.
 _REDIRECTS = frozenset(
@@ -93,13 +95,25 @@ class BlobReader:
         process = self._idle.pop() if self._idle else self._start()
         reusable = False
         try:
-            yield from self._request(process, blob_id)
+            _ask(process, [blob_id])
+            yield from self._reply(process, blob_id)
             reusable = True
         finally:
             if reusable:
                 self._idle.append(process)
             else:
                 _stop(process)
+
+    def read_each(self, blob_ids: Sequence[str]) -> Iterator[Iterator[bytes]]:
+        """Each must be read to its end. git unpacks the next ones meanwhile."""
+        process = self._start()
+        try:
+            _ask(process, blob_ids[:_READ_AHEAD])
+            for ahead, blob_id in enumerate(blob_ids, start=_READ_AHEAD):
+                _ask(process, blob_ids[ahead : ahead + 1])
+                yield self._reply(process, blob_id)
+        finally:
+            _stop(process)
 
     def close(self) -> None:
         while self._idle:
@@ -114,10 +128,8 @@ class BlobReader:
             stderr=subprocess.DEVNULL,
         )
 
-    def _request(self, process: subprocess.Popen[bytes], blob_id: str) -> Iterator[bytes]:
-        requests, replies = cast(IO[bytes], process.stdin), cast(IO[bytes], process.stdout)
-        with suppress(BrokenPipeError):  # The missing reply reports it.
-            os.write(requests.fileno(), f"{blob_id}\n".encode())
+    def _reply(self, process: subprocess.Popen[bytes], blob_id: str) -> Iterator[bytes]:
+        replies = cast(IO[bytes], process.stdout)
         header = replies.readline().split()
         left = int(header[2]) if len(header) == 3 else -1
         while left > 0 and (chunk := replies.read(min(left, CHUNK_SIZE))):
@@ -125,6 +137,11 @@ class BlobReader:
             yield chunk
         if left or replies.read(1) != b"\n":
             raise GpuJobsError(f"git could not read {blob_id}. Run git fsck in {self._repository.directory}.")
+
+
+def _ask(process: subprocess.Popen[bytes], blob_ids: Sequence[str]) -> None:
+    with suppress(BrokenPipeError):  # The missing reply reports it.
+        os.write(cast(IO[bytes], process.stdin).fileno(), "".join(f"{each}\n" for each in blob_ids).encode())
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

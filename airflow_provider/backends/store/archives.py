@@ -7,6 +7,8 @@ import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from isal import isal_zlib
+
 from airflow_provider.packaging.entries import Entry, Kind, directories_above
 
 _END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
@@ -40,7 +42,7 @@ def snapshot_members(entries: Sequence[Entry]) -> Iterator[bytes]:
         "links.tar.gz": _links,
     }
     for name, write in parts.items():
-        data = b"".join(gzipped(write(entries), level=3))
+        data = b"".join(gzipped(write(entries), level=2))
         yield from _file_member(f"snapshot/{name}", 0o444, len(data), [data])
 
 
@@ -50,7 +52,9 @@ def archive(members: Iterable[bytes]) -> Iterator[bytes]:
 
 
 def gzipped(chunks: Iterable[bytes], level: int = 1) -> Iterator[bytes]:
-    compressor = zlib.compressobj(level, wbits=_GZIP)
+    """ISA-L has only the low levels, and is over four times as fast at them as zlib."""
+    start = isal_zlib.compressobj if level <= isal_zlib.ISAL_BEST_COMPRESSION else zlib.compressobj
+    compressor = start(level, wbits=_GZIP)
     for chunk in chunks:
         if compressed := compressor.compress(chunk):
             yield compressed
