@@ -42,10 +42,11 @@ class Relay:
             sight = await watcher_for(watch.conn_id).see(follower.probe, watch.poll_interval)
             # An outage makes each round late, and leaves nothing to relay. So the check waits for its end.
             is_late = not sight.trouble and time.time() - last_round > watch.poll_interval + _LATE_SECONDS
-            last_round = last_round if sight.trouble else time.time()
             if is_late and await self._holder() not in (None, _TRIGGERER):
                 follower = await self._stand_back()
                 continue
+            # After the check: a crowd's checks take long, and would make its next round late, for ever.
+            last_round = last_round if sight.trouble else time.time()
             await self._say(follower.see(sight, time.time()))
             await self._record(follower)
         return replace(follower.ending, erasable_from=self.bookmark.first_shown_by.get(_TRIGGERER))

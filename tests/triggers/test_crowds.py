@@ -3,12 +3,14 @@
 import asyncio
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
 from airflow_provider.job.errors import Outage
 from airflow_provider.job.identity import JobRef
-from airflow_provider.lifecycle.lookout import Lookout, Probe
+from airflow_provider.job.status import JobStatus, State
+from airflow_provider.lifecycle.lookout import Lookout, Probe, Sight
 from airflow_provider.triggers import relay, turns, watcher
 from airflow_provider.triggers.job import JobTrigger
 from harness.host import Task, backend_for
@@ -108,3 +110,24 @@ def test_a_few_jobs_always_get_their_turn_and_a_crowd_shares_the_turns_evenly():
     crowd = turns_taken(jobs=500, polls=200)
     assert sum(crowd) <= 2000 * turns.TURNS_PER_SECOND + turns.MOST_TURNS_AT_ONCE
     assert max(crowd) - min(crowd) <= 1
+
+
+def test_a_slow_check_after_a_late_round_does_not_make_the_next_one_late(monkeypatch):
+    clock, checks = SimpleNamespace(now=0.0), []
+    rounds = [(100, State.PENDING), (10, State.PENDING), (10, State.PENDING), (10, State.SUCCEEDED)]
+
+    async def see(*_):
+        seconds, state = rounds.pop(0)
+        clock.now += seconds
+        return Sight(JobStatus(state))
+
+    async def slow_holder(_):
+        checks.append(clock.now)
+        clock.now += 60
+
+    monkeypatch.setattr(relay, "time", SimpleNamespace(time=lambda: clock.now, monotonic=lambda: clock.now))
+    monkeypatch.setattr(watcher.Watcher, "see", see)
+    monkeypatch.setattr(relay.Relay, "_holder", slow_holder)
+
+    assert asyncio.run(state_fired_by(JobTrigger("cluster", "1", "/runs/a"))) == "succeeded"
+    assert checks == [100]
