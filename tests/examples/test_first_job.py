@@ -1,5 +1,9 @@
-"""The first DAG under a real scheduler and triggerer: on Slurm, then locally, installed from a wheel."""
+"""The first DAG under a real scheduler and triggerer: on Slurm, then locally, installed from a wheel.
 
+An install from a git URL must give the same files as that wheel.
+"""
+
+import json
 import os
 import re
 import secrets
@@ -48,11 +52,44 @@ def repository(checkout, tmp_path):
     return path
 
 
-def install_wheel(checkout, directory):
+@pytest.fixture
+def origin(checkout, tmp_path):
+    """A repository of the provider, with the edits that are not committed yet."""
+    bare, clone = tmp_path / "origin.git", tmp_path / "origin"
+    git(tmp_path, "init", "--bare", bare)
+    elsewhere = [f"--git-dir={bare}", f"--work-tree={checkout}"]
+    git(checkout, *elsewhere, "add", ".")
+    git(checkout, *elsewhere, "commit", "--message=Add the provider")
+    git(tmp_path, "clone", bare, clone)
+    return clone
+
+
+def install_from_git(origin, target):
+    options = ["--no-deps", "--no-compile", f"--target={target}"]
+    run(sys.executable, "-m", "pip", "install", *options, f"git+{origin.as_uri()}", env=os.environ)
+    return target
+
+
+def installed_files(packages):
+    [metadata] = packages.glob("airflow_provider_gpu_jobs-*.dist-info")
+    files = [
+        *(packages / "airflow_provider").rglob("*"),
+        metadata / "METADATA",
+        metadata / "entry_points.txt",
+    ]
+    return {
+        str(path.relative_to(packages)): path.read_bytes()
+        for path in files
+        if path.is_file() and path.suffix != ".pyc"
+    }
+
+
+@pytest.fixture
+def venv(origin, tmp_path):
     """A virtual environment that has this one's packages, and the provider only from its wheel."""
-    run(sys.executable, "-m", "build", "--wheel", "--outdir", directory, checkout, env=os.environ)
-    [wheel] = directory.glob("*.whl")
-    venv = directory / "venv"
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, origin, env=os.environ)
+    [wheel] = tmp_path.glob("*.whl")
+    venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     packages = Path(sysconfig.get_path("purelib"))
     for entry in packages.iterdir():
@@ -60,12 +97,13 @@ def install_wheel(checkout, directory):
             (venv / packages.relative_to(sys.prefix) / entry.name).symlink_to(entry)
     (venv / "bin/torchrun").symlink_to(Path(sys.prefix, "bin/torchrun"))
     run(venv / "bin/python", "-m", "pip", "install", "--no-index", wheel)
+    from_git = install_from_git(origin, tmp_path / "from-git")
+    assert installed_files(from_git) == installed_files(venv / packages.relative_to(sys.prefix))
     return venv
 
 
 @pytest.fixture
-def deployment(checkout, tmp_path):
-    venv = install_wheel(checkout, tmp_path)
+def deployment(venv):
     with AirflowDeployment(python=venv / "bin/python") as airflow:
         probe = airflow.trigger(airflow.add_dag(WHERE_IS_THE_PROVIDER))
         probe.wait("success")
@@ -107,7 +145,7 @@ def train(airflow, dag_id, pool, root_dir):
     return job
 
 
-def test_one_dag_trains_on_slurm_and_locally(cluster, deployment, checkout, repository, tmp_path):
+def test_one_dag_trains_on_slurm_and_locally(cluster, venv, deployment, checkout, repository, tmp_path):
     name = deployment.add_pool(f"first_job_{secrets.token_hex(4)}")
     dag_id = add_first_job(deployment, checkout, repository, name)
 
@@ -123,3 +161,7 @@ def test_one_dag_trains_on_slurm_and_locally(cluster, deployment, checkout, repo
     locally = train(deployment, dag_id, name, root_dir)
     assert locally["code_digest"] == on_slurm["code_digest"]
     assert locally["result"]["loss"] == pytest.approx(on_slurm["result"]["loss"])
+
+    (tmp_path / "here.yaml").write_text(json.dumps({"connection": {"root_dir": root_dir}}))
+    logs = run(venv / "bin/gpujobs", "logs", locally["job_id"], "--profile=here.yaml", cwd=tmp_path)
+    assert "epoch 3/3" in logs.stdout
