@@ -5,11 +5,13 @@ job prints a line and waits until all the tasks are deferred and relay their log
 once. Tasks are forked with the provider loaded, as in the tests, which saves time and changes no count.
 
 Jobs are counted in Slurm's accounting, and logins in sshd's log. A task logs in once to submit and once to
-collect. Which triggerer relayed a job's line is read from the name of its log file.
+collect. Which triggerer relayed a job's line is read from the name of its log file. Each has the capacity
+for 60% of the tasks.
 """
 
 import argparse
 import fcntl
+import math
 import time
 from collections import Counter
 
@@ -28,6 +30,8 @@ with DAG(DAG_ID, max_active_tasks={count}):
         command=[f"echo job {{index}} is up; flock --shared {gate} true" for index in range({count})]
     )
 """
+# A triggerer takes new triggers whenever it wakes, so the busier of two would take nearly all.
+CAPACITY_SHARE = 0.6
 STATES = "SELECT state, count(*) FROM task_instance WHERE try_number <= 1 GROUP BY state"
 
 
@@ -83,7 +87,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tasks", type=int, default=100)
     count = parser.parse_args().tasks
-    with SlurmCluster() as cluster, WarmAirflow() as airflow:
+    airflow = WarmAirflow()
+    airflow.env["AIRFLOW__TRIGGERER__CAPACITY"] = str(math.ceil(count * CAPACITY_SHARE))
+    with SlurmCluster() as cluster, airflow:
         airflow.start_component("triggerer_2")
         airflow.add_connection("cluster", cluster.connection())
         measure(cluster, airflow, count)

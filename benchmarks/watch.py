@@ -2,8 +2,8 @@
 
 The provider submits 1,000 jobs to the test cluster: 800 stay queued and 200 run. Their triggers are written
 into the database of a real triggerer, and poll over SSH at the default interval. It is measured with no
-triggers, with as many of Airflow's own sleeping `DateTimeTrigger`, with the jobs silent, and with each
-running job printing a log line and a point of metrics every two seconds.
+triggers, with as many of Airflow's own sleeping `DateTimeTrigger`, with one job, with all jobs silent, and
+with each running job printing a log line and a point of metrics every two seconds.
 
 - CPU and memory (PSS) are those of both of the triggerer's processes, so they hold the SSH client, XCom and
   the writing of task logs. They do not hold PostgreSQL or the cluster.
@@ -38,7 +38,7 @@ from harness.waiting import wait_until
 
 RUNNING_SHARE = 0.2
 LINE_SECONDS = 2
-WINDOW_SECONDS = 3 * POLL
+WINDOW_SECONDS = 2 * POLL
 TRAINING = rf"""
 exec 3<> <(:)
 until [[ -e $JOB_RUN_DIR/finish ]]; do
@@ -118,8 +118,13 @@ def run(cluster, triggerer, queued, running):
     usages = {"No triggers": triggerer.measure(POLL)}
     usages[f"{count:,} of Airflow's `DateTimeTrigger`"] = measure_sleepers(triggerer, count)
 
-    logins, began = cluster.logins(), time.time()
-    waiting, printers = defer(triggerer, queued), defer(triggerer, running)
+    logins = cluster.logins()
+    waiting = defer(triggerer, queued[:1])
+    triggerer.wait_for_xcom("gpujobs_live", 1)
+    usages["1 job"] = triggerer.measure(POLL)
+
+    began = time.time()
+    waiting, printers = waiting | defer(triggerer, queued[1:]), defer(triggerer, running)
     triggerer.wait_for_log(waiting, "is queued")
     triggerer.wait_for_log(printers, "is running")
     triggerer.wait_for_xcom("gpujobs_live", count)
@@ -137,14 +142,14 @@ def run(cluster, triggerer, queued, running):
 
     sample = len(printers) // 10
     ends = measure_ends(cluster, triggerer, dict(printers.popitem() for _ in range(sample)))
-    on_dead_host = defer(triggerer, queued[: len(running)], "dead")
+    on_dead_host = defer(triggerer, queued[: count // 10], "dead")
     triggerer.wait_for_log(on_dead_host, "starting")
     beside_dead = measure_ends(cluster, triggerer, dict(printers.popitem() for _ in range(sample)))
     polls = calls_of_each_poll(cluster.calls(began))
     logins, idle = cluster.logins() - logins, usages["No triggers"]
 
     print_usages(usages)
-    print(f"Taking up all {count:,} triggers at once, as after a restart: {take_up}.\n")
+    print(f"Taking up all the new triggers at once: {take_up}.\n")
     rows = [
         ("SSH logins", logins, "1", logins == 1),
         (f"Slurm calls in a poll, most of {len(polls)}", most := max(map(len, polls)), "2", most <= 2),

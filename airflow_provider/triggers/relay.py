@@ -13,6 +13,7 @@ from airflow_provider.lifecycle.follower import Follower
 from airflow_provider.lifecycle.steps import Ending, Watch
 from airflow_provider.triggers.asking import lanes_of
 from airflow_provider.triggers.bookmark import Bookmark, load_bookmark, save_bookmark
+from airflow_provider.triggers.collector import exempt_loaded_objects
 from airflow_provider.triggers.turns import Turns
 from airflow_provider.triggers.watcher import watcher_for
 
@@ -36,6 +37,9 @@ class Relay:
         self._lanes = lanes_of(watch.conn_id)
 
     async def follow(self) -> Ending:
+        # Only in a triggerer does a trigger have an id.
+        if self._trigger.trigger_id is not None:
+            exempt_loaded_objects()
         watch, follower = self.watch, await self._lanes.arrivals.run(self._take_up)
         last_round = time.time()
         while not follower.ending:
