@@ -4,6 +4,7 @@ WORKERS ?= 6
 PYTEST_ARGS ?=
 DEMO_ARGS ?=
 BENCH_ARGS ?=
+BENCH ?= imports submit crowd watch watch_clouds deferred
 CHAOS_ARGS ?=
 
 # uv compiles nothing, so without a cache every process would compile Airflow anew.
@@ -28,7 +29,7 @@ demo: $(DEMO_ENV)
 # It measures Python as users have it, without the tests' setting for the garbage collector.
 bench: $(TEST_ENV) system-packages
 	rm -f $(SITE_PACKAGES)/rare_collections.pth
-	PYTHONPATH=tests $(BIN)/python benchmarks/warm_submit.py $(BENCH_ARGS)
+	for name in $(BENCH); do PYTHONPATH=tests $(BIN)/python benchmarks/$$name.py $(BENCH_ARGS) || exit; done
 
 chaos: $(TEST_ENV) system-packages
 	PYTHONPATH=tests $(BIN)/python -m chaos $(CHAOS_ARGS)
