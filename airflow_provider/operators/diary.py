@@ -7,8 +7,9 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
-from airflow.sdk import NEVER_EXPIRE, Context
+from airflow.sdk import Context
 from airflow.sdk.exceptions import AirflowRuntimeError
+from airflow.sdk.execution_time.context import NEVER_EXPIRE
 from airflow.sdk.observability import stats
 from pydantic import ValidationError
 
