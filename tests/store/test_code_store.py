@@ -147,6 +147,12 @@ def test_each_object_travels_once(site):
     assert list(site.store_dir.glob("incoming/*")) == []
 
 
+def test_start_up_files_do_not_disturb_the_store(site, tmp_path):
+    (tmp_path / "rc").write_text("echo Welcome; cd /")
+    site.shell.prelude += f"\nexport BASH_ENV={tmp_path}/rc"
+    assert [site.ship().files_sent for _ in "12"] == [5, 0]
+
+
 def test_links_are_read_only_and_copies_are_the_runs_own(site):
     site.ship()
     site.assert_arrives("link")

@@ -3,7 +3,8 @@
 # Enters ROOT's store, which the functions below work in.
 enter_store() {
     set +eu -o pipefail
-    unset TAR_OPTIONS GZIP CDPATH
+    # A start-up file that a later bash reads may print, or change directory.
+    unset TAR_OPTIONS GZIP CDPATH BASH_ENV
     export LC_ALL=C
     cd -- "$1/store" 2>/dev/null || return
 }
@@ -18,7 +19,7 @@ missing_objects() {
         printf '%s\n' "$names"
         # shellcheck disable=SC2016
         cd objects && printf '%s\n' "$names" |
-            xargs bash -c 'find "$@" -maxdepth 0 -size +0 -print -mtime +0 -exec touch -c {} +' find
+            xargs bash --norc -c 'find "$@" -maxdepth 0 -size +0 -print -mtime +0 -exec touch -c {} +' find
         true
     } 2>/dev/null | sort | uniq -u
 }
@@ -108,7 +109,7 @@ receive_code() (
 
     # Another upload may have brought some of them meanwhile, and jobs may be reading those.
     find "$upload/objects" -type f -printf '%f\n' | missing_objects |
-        (cd "$upload/objects" && xargs -r -n 1000 bash -c "$pulse"'; exec mv -f -t ../../../objects "$@"' mv) ||
-        exit
+        (cd "$upload/objects" &&
+            xargs -r -n 1000 bash --norc -c "$pulse"'; exec mv -f -t ../../../objects "$@"' mv) || exit
     use_snapshot "$2" || { mkdir -p "snapshots/$2" && mv -f -t "snapshots/$2" "$upload"/snapshot/*; }
 )
