@@ -8,7 +8,8 @@ with each running job printing a log line and a point of metrics every two secon
 - CPU and memory (PSS) are those of both of the triggerer's processes, so they hold the SSH client, XCom and
   the writing of task logs. They do not hold PostgreSQL or the cluster.
 - The loop's pauses are from Airflow's own watchdog, and include the 0.1 s for which it means to sleep.
-- Logins are counted in sshd's log, and Slurm's commands by wrappers on the cluster's PATH.
+- Logins are counted in sshd's log, and Slurm's commands by wrappers on the cluster's PATH. Not counted
+  are the calls that each job makes once: `scontrol` as it starts, and `squeue` as it ends.
 - Jobs are then let go over one poll interval, while the rest print. An end is timed from the last `squeue`
   that showed the job, to the trigger's event. This is repeated with more triggers on a second connection,
   whose host accepts connections and never answers.

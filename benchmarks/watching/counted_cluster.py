@@ -1,4 +1,4 @@
-"""A test cluster that notes each Slurm command that is run over SSH."""
+"""A test cluster that notes each Slurm command that is run over SSH, and none that a job runs itself."""
 
 import shutil
 
@@ -16,7 +16,8 @@ class CountedCluster(SlurmCluster):
         wrappers = self.sandbox.directory("bin")
         for name in COMMANDS:
             real = shutil.which(name, path=SYSTEM_PATH)
-            script = f'#!/bin/bash\necho "$EPOCHREALTIME {name}" >>{self._calls}\nexec {real} "$@"\n'
+            note = f'[[ $SLURM_JOB_ID ]] || echo "$EPOCHREALTIME {name}" >>{self._calls}'
+            script = f'#!/bin/bash\n{note}\nexec {real} "$@"\n'
             self.sandbox.write(f"bin/{name}", script, mode=0o755)
         self.sshd.env["PATH"] = f"{wrappers}:{self.sshd.env['PATH']}"
 
