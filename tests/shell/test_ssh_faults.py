@@ -6,6 +6,7 @@ import logging
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -153,11 +154,16 @@ def test_expected_calls_start_early_and_give_way(start_server, connect, monkeypa
     assert shell.run("echo late").stdout == b"late\n"
 
 
-def test_expected_calls_try_a_password_once(start_server, connect):
+@pytest.mark.parametrize("is_late", [False, True])
+def test_expected_calls_try_a_password_once(start_server, connect, monkeypatch, is_late):
     server = start_server()
     shell = connect(server, key_file=None, password="wrong")
+    if is_late:
+        monkeypatch.setattr(ssh_spare, "SHELF_SECONDS", 0)
     shell.expect_call()
     shell.expect_call()
+    if is_late:
+        wait_until(lambda: all(thread.name != "gpujobs-ssh-spare" for thread in threading.enumerate()))
     with pytest.raises(Refused, match="refused the login"):
         shell.run(":")
     shell.close()

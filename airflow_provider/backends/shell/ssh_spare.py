@@ -50,6 +50,9 @@ class Spare:
             self._failure = error
         finally:
             self._is_settled.set()
+        # A refusal does not go stale: forgetting it would have the call try the same password again.
+        if self._failure and self._failure.permanent:
+            return
         if not self._is_taken.wait(SHELF_SECONDS) and self._claim.acquire(blocking=False):
             self._cleanup.close()
 
