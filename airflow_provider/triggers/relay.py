@@ -52,7 +52,9 @@ class Relay:
             # After the check: a crowd's checks take long, and would make its next round late, for ever.
             last_round = last_round if sight.trouble else time.time()
             await self._say(follower.see(sight, time.time()))
-            await self._record(follower)
+            # Unchecked, a write could take the job back from the triggerer that it was moved to.
+            if not sight.trouble:
+                await self._record(follower)
         return replace(follower.ending, erasable_from=self.bookmark.first_shown_by.get(_TRIGGERER))
 
     async def post_cancel(self, cancellation: Cancellation) -> None:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from airflow_provider.backends.base import LogChunk
 from airflow_provider.job.errors import Outage
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.status import JobStatus, State
@@ -131,3 +132,21 @@ def test_a_slow_check_after_a_late_round_does_not_make_the_next_one_late(monkeyp
 
     assert asyncio.run(state_fired_by(JobTrigger("cluster", "1", "/runs/a"))) == "succeeded"
     assert checks == [100]
+
+
+def test_an_outage_writes_no_bookmark_as_another_triggerer_may_hold_the_job(monkeypatch):
+    running = JobStatus(State.RUNNING)
+    sights = [Sight(running, LogChunk(b"", 0)), Sight(running, LogChunk(b"up\n", 3)), Sight(trouble="Down.")]
+    sights.append(Sight(JobStatus(State.SUCCEEDED)))
+    sights_left_at_save = []
+
+    async def see(*_):
+        return sights.pop(0)
+
+    monkeypatch.setattr(watcher.Watcher, "see", see)
+    # The turn for the new line comes up during the outage.
+    monkeypatch.setattr(turns.Turns, "take", lambda *_: len(sights) < 2)
+    monkeypatch.setattr(relay, "save_bookmark", lambda *_: sights_left_at_save.append(len(sights)))
+
+    assert asyncio.run(state_fired_by(JobTrigger("cluster", "1", "/runs/a"))) == "succeeded"
+    assert sights_left_at_save == [4, 3, 0]
