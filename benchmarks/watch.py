@@ -119,7 +119,7 @@ def run(cluster, triggerer, queued, running):
     usages = {"No triggers": triggerer.measure(POLL)}
     usages[f"{count:,} of Airflow's `DateTimeTrigger`"] = measure_sleepers(triggerer, count)
 
-    logins = cluster.logins()
+    logins, first_nap = cluster.logins(), triggerer.nap_count()
     waiting = defer(triggerer, queued[:1])
     triggerer.wait_for_xcom("gpujobs_live", 1)
     usages["1 job"] = triggerer.measure(POLL)
@@ -129,7 +129,7 @@ def run(cluster, triggerer, queued, running):
     triggerer.wait_for_log(waiting, "is queued")
     triggerer.wait_for_log(printers, "is running")
     triggerer.wait_for_xcom("gpujobs_live", count)
-    take_up = f"{time.time() - began:.0f} s, with a longest pause of {triggerer.longest_nap():.2f} s"
+    take_up, take_up_nap = time.time() - began, triggerer.longest_nap(first_nap)
     time.sleep(POLL)
 
     began = time.time()
@@ -141,7 +141,7 @@ def run(cluster, triggerer, queued, running):
     usages[f"{count:,} jobs, {len(running) / LINE_SECONDS:.0f} lines a second"] = printing
     check_relayed(triggerer, printers)
 
-    sample = len(printers) // 10
+    sample, first_nap = len(printers) // 10, triggerer.nap_count()
     ends = measure_ends(cluster, triggerer, dict(printers.popitem() for _ in range(sample)))
     on_dead_host = defer(triggerer, queued[: count // 10], "dead")
     triggerer.wait_for_log(on_dead_host, "starting")
@@ -150,7 +150,7 @@ def run(cluster, triggerer, queued, running):
     logins, idle = cluster.logins() - logins, usages["No triggers"]
 
     print_usages(usages)
-    print(f"Taking up all the new triggers at once: {take_up}.\n")
+    print(f"Taking up all the new triggers at once: {take_up:.0f} s.\n")
     rows = [
         ("SSH logins", logins, "1", logins == 1),
         (f"Slurm calls in a poll, most of {len(polls)}", most := max(map(len, polls)), "2", most <= 2),
@@ -160,8 +160,18 @@ def run(cluster, triggerer, queued, running):
         rows += [
             (f"CPU above idle, {name}", f"{cpu:.1%}", "under 10%", cpu < 0.1),
             (f"Memory above idle, {name}", f"{megabytes:.0f} MB", "under 150 MB", megabytes < 150),
-            (f"Longest pause of the loop, {name}", nap(usage), "under 0.2 s", usage.longest_nap < 0.2),
+            (
+                f"Longest pause of the loop, {name}",
+                nap(usage.longest_nap),
+                "under 0.2 s",
+                usage.longest_nap < 0.2,
+            ),
         ]
+    for name, pause in (
+        ("taking up the triggers", take_up_nap),
+        ("jobs ending", triggerer.longest_nap(first_nap)),
+    ):
+        rows.append((f"Longest pause of the loop, {name}", nap(pause), "under 0.2 s", pause < 0.2))
     for name, times in (("End noticed", ends), (f"Beside {len(on_dead_host)} on a dead host", beside_dead)):
         figure = f"{max(times):.1f} s ({statistics.median(times):.1f} s)"
         rows.append(
@@ -170,8 +180,8 @@ def run(cluster, triggerer, queued, running):
     print_targets(rows)
 
 
-def nap(usage):
-    return f"{usage.longest_nap:.2f} s" if usage.longest_nap else "under 0.12 s"
+def nap(seconds):
+    return f"{seconds:.2f} s" if seconds else "under 0.12 s"
 
 
 def print_usages(usages):
@@ -190,7 +200,7 @@ def print_usages(usages):
                 f"{usage.runner:.1%}",
                 f"{usage.supervisor:.1%}",
                 f"{usage.megabytes:.0f} MB",
-                nap(usage),
+                nap(usage.longest_nap),
                 f"{usage.xcom_writes_per_second:.1f}",
             )
             for name, usage in usages.items()

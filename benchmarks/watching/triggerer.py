@@ -126,7 +126,7 @@ class Triggerer:
     def measure(self, seconds):
         supervisor = self._airflow.sandbox.process("triggerer")
         [runner] = wait_until(supervisor.children)
-        naps, writes, began = len(self._long_naps()), self._xcom_writes(), time.monotonic()
+        naps, writes, began = self.nap_count(), self._xcom_writes(), time.monotonic()
         before, memory = [_cpu_seconds(each) for each in (runner, supervisor)], 0
         while time.monotonic() - began < seconds:
             time.sleep(1)
@@ -139,6 +139,9 @@ class Triggerer:
             self.longest_nap(naps),
             (self._xcom_writes() - writes) / seconds,
         )
+
+    def nap_count(self):
+        return len(self._long_naps())
 
     def longest_nap(self, since=0):
         """0 if none was long enough to be logged."""
