@@ -20,6 +20,7 @@ def environment(directory):
     connection = {"conn_type": "gpujobs_local", "extra": {"root_dir": str(directory / "jobs")}}
     return inherited | {
         "AIRFLOW_HOME": str(directory / "airflow"),
+        "XDG_CACHE_HOME": str(directory / "cache"),
         "AIRFLOW_CONN_TRAINING": json.dumps(connection),
         "AIRFLOW__CORE__DAGS_FOLDER": str(EXAMPLES),
         "AIRFLOW__CORE__LOAD_EXAMPLES": "False",

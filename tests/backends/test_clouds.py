@@ -309,9 +309,11 @@ def test_a_refused_cancel_hides_no_other_job(server, backend, monkeypatch):
     stuck, other = (Task(backend).start("true").job for _ in range(2))
     monkeypatch.setattr(backend._platform, "stop", Mock(side_effect=Refused("403")))
 
-    sights = Lookout(lambda: backend).look([Probe(stuck, cancellation=Cancellation("why")), Probe(other)])
+    probes = [Probe(stuck, cancellation=Cancellation("why")), Probe(other)]
 
-    assert [sight.trouble for sight in sights.values()] == ["403", None]
+    sights = Lookout(lambda: backend).look(probes)
+
+    assert [sights[probe].trouble for probe in probes] == ["403", None]
 
 
 def test_a_job_whose_image_stays_out_of_reach_fails_for_good(server, task, monkeypatch):

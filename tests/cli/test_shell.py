@@ -278,8 +278,9 @@ def test_what_goes_wrong_is_told(gpujobs):
     assert "Add --job" in gpujobs("shell", "--node", 1, code=2).stderr
     assert "--nodes describes a new job" in gpujobs("shell", "--job", 1, "--nodes", 2, code=2).stderr
 
+    cloud = ConnectionFields("dgx_cloud", "127.0.0.1", None, "id", "secret", {"root_dir": "/data"})
     with pytest.raises(InvalidJob, match="leads to a cloud"):
-        enterable(replace(Place.open(None, None), connection=ConnectionFields("lepton")))
+        enterable(replace(Place.open(None, None), connection=cloud))
 
 
 @pytest.mark.parametrize(("step", "state"), [("bash", "out_of_memory"), (VISIT_STEP, "failed")])

@@ -19,6 +19,7 @@ class DagRun:
         self._deployment, self._api = deployment, deployment.api
         self._path = f"/dags/{dag_id}/dagRuns/{quote(run_id)}"
         self._logs = deployment.home / "logs" / f"dag_id={dag_id}" / f"run_id={run_id}"
+        self._was_cleared = False
 
     def state(self, task=None, map_index=-1):
         """The task's state, or without a task the run's."""
@@ -44,6 +45,8 @@ class DagRun:
                 return [state]
             if run_is_over and state in FINISHED and state not in states:
                 raise AssertionError(f"{task} ended as {state}, not {states}\n{self.report()}")
+            if run_is_over and state is None and self._was_cleared:
+                self._wake_after_lost_clear()
             return None
 
         return self._wait(reached, timeout, f"{task} never became {states}")[0]
@@ -106,6 +109,14 @@ class DagRun:
         selection = task if map_index is None else [task, map_index]
         body = {"dag_run_id": self.run_id, "task_ids": [selection], "dry_run": False, "only_failed": False}
         self._api("POST", f"/dags/{self.dag_id}/clearTaskInstances", body | options)
+        self._was_cleared = True
+
+    def _wake_after_lost_clear(self):
+        """A scheduler that ends the run just as a task is cleared leaves that task with no state for good."""
+        self._value(
+            "UPDATE dag_run SET state = 'queued' WHERE dag_id = %s AND run_id = %s "
+            "AND state IN ('success', 'failed') RETURNING id"
+        )
 
     def mark(self, task, state, map_index=-1):
         self._api("PATCH", self._instance_path(task, map_index), {"new_state": state})
