@@ -109,11 +109,13 @@ class Triggerer:
 
     def times_of(self, task, text):
         """When the triggerer made each record of the task's log that holds `text`."""
-        return [
-            datetime.fromisoformat(record["timestamp"]).timestamp()
-            for record in self._records(task)
-            if text in record["event"]
-        ]
+        stamps = [record["timestamp"] for record in self._records(task) if text in record["event"]]
+        return [datetime.fromisoformat(each).timestamp() for each in stamps or self._strays(task, text)]
+
+    def _strays(self, task, text):
+        """A triggerer that is behind puts the last lines of a finished trigger into its own log."""
+        lines = self._airflow.sandbox.log_file("triggerer").read_text().splitlines()
+        return [line.split()[0] for line in lines if f" map_index={task} " in line and f"] {text}" in line]
 
     def lines(self, task):
         return [record["event"] for record in self._records(task)]
