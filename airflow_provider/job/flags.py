@@ -111,6 +111,11 @@ def _clock(duration: timedelta) -> str:
     return f"{minutes}:{seconds:02}"
 
 
+def asks_for_gpus(sbatch: Flags) -> bool:
+    by_count = any(value and name.startswith("gpus") for name, value in sbatch.items())
+    return by_count or "gpu" in str(sbatch.get("gres"))
+
+
 def flag_words(flags: Flags) -> list[str]:
     return [
         f"--{name}" if value is True else f"--{name}={value}"

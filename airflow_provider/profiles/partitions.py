@@ -6,6 +6,7 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar
 
+from airflow_provider.job import flags
 from airflow_provider.job.arguments import parse_names
 from airflow_provider.job.errors import InvalidJob
 from airflow_provider.job.sbatch_words import read_sbatch_words
@@ -78,9 +79,7 @@ def tasks_of(job: Arguments) -> int:
 
 
 def asks_for_gpus(job: Arguments) -> bool:
-    flags = flags_of(job)
-    by_flag = any(value and name.startswith("gpus") for name, value in flags.items())
-    return _gpus(job) > 0 or by_flag or "gpu" in str(flags.get("gres"))
+    return _gpus(job) > 0 or flags.asks_for_gpus(flags_of(job))
 
 
 def _gpus(job: Arguments) -> int:

@@ -10,6 +10,7 @@ from airflow_provider.backends.containers.mounts import (
 from airflow_provider.backends.containers.runtimes import RUNTIMES
 from airflow_provider.backends.containers.settings import ContainerSettings
 from airflow_provider.backends.runner.render import render
+from airflow_provider.job.flags import asks_for_gpus
 from airflow_provider.job.spec import JobSpec
 
 
@@ -29,10 +30,5 @@ def container_script(spec: JobSpec, settings: ContainerSettings, *, is_member: b
         host_mounts=[mount for mount in mounts if not is_in_run_dir(mount)],
         run_mounts=[mount for mount in mounts if is_in_run_dir(mount)],
         log_directories=log_directories(spec),
-        asks_for_gpus=_asks_for_gpus(spec),
+        asks_for_gpus=bool(spec.gpus_per_node) or asks_for_gpus(spec.sbatch),
     )
-
-
-def _asks_for_gpus(spec: JobSpec) -> bool:
-    by_flag = any(value and name.startswith("gpus") for name, value in spec.sbatch.items())
-    return bool(spec.gpus_per_node) or by_flag or "gpu" in str(spec.sbatch.get("gres"))
