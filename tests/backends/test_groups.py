@@ -282,13 +282,22 @@ def test_members_on_one_node_run_at_once_each_on_its_own_gpus(backend):
     assert (len(host), len(guest), len(host | guest), plain) == (6, 2, 8, set())
 
 
-def steps_of(cluster, job_id):
+def steps_of(cluster, job_id, components=1):
+    """For some seconds, accounting can show a heterogeneous job's first component alone, as a plain job."""
+
     def rows():
         text = cluster.run("sacct", "-nP", "-j", job_id, "--format=JobID,JobName,State,AllocTRES")
         return [line.split("|") for line in text.splitlines()]
 
-    wait_until(lambda: rows() and all(state != "RUNNING" for _, _, state, _ in rows()), explain=rows)
-    return [(step, name, dict(each.split("=") for each in held.split(","))) for step, name, _, held in rows()]
+    def settled_rows():
+        found = rows()
+        is_whole = sum("." not in step for step, *_ in found) == components
+        return is_whole and all(state not in ("PENDING", "RUNNING") for _, _, state, _ in found) and found
+
+    return [
+        (step, name, dict(each.split("=") for each in held.split(",")))
+        for step, name, _, held in wait_until(settled_rows, explain=rows)
+    ]
 
 
 def test_on_slurm_colocated_members_are_a_plain_job_with_a_share_for_each(slurm, cluster):
@@ -321,7 +330,7 @@ def test_on_slurm_a_group_is_one_heterogeneous_job(slurm, cluster):
     result = Task(slurm).run(members, time_limit="5m")
 
     job_id = result["job_id"]
-    components = {step: held for step, _, held in steps_of(cluster, job_id) if "." not in step}
+    components = {step: held for step, _, held in steps_of(cluster, job_id, 2) if "." not in step}
     assert {step: (held["node"], held.get("gres/gpu")) for step, held in components.items()} == {
         f"{job_id}+0": ("1", None),
         f"{job_id}+1": ("2", "2"),
