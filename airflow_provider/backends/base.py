@@ -147,7 +147,7 @@ class Backend(ABC):
     lost_after: timedelta
     # Otherwise a job is submitted only once those that it depends on allow it.
     queues_dependencies = False
-    # Otherwise `inventory` leaves them out, and `remove` is refused.
+    # Otherwise `inventory` leaves them out, `remove` is refused, and their logs may soon be gone.
     reaches_ended_runs = True
 
     @abstractmethod

@@ -16,7 +16,7 @@ from airflow_provider.lifecycle.history import LIVE_KEY, Live
 log = logging.getLogger(__name__)
 
 # An XCom backend may keep its values in an object store.
-_UNREACHABLE = (AirflowRuntimeError, OSError)
+XCOM_UNREACHABLE = (AirflowRuntimeError, OSError)
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class LiveBoard:
         try:
             stored = XCom.get_one(key=LIVE_KEY, **ids_of(self.task_instance)) if self.task_instance else None
             return from_json(Live, stored).turned_to(job) if stored else Live(job)
-        except (*_UNREACHABLE, ValidationError) as error:
+        except (*XCOM_UNREACHABLE, ValidationError) as error:
             log.debug("Could not read what the job page shows: %s", error)
             return Live(job)
 
@@ -41,5 +41,5 @@ class LiveBoard:
         try:
             if self.task_instance:
                 XCom.set(LIVE_KEY, to_json(live), **ids_of(self.task_instance))
-        except _UNREACHABLE as error:
+        except XCOM_UNREACHABLE as error:
             log.debug("Could not update the job page: %s", error)

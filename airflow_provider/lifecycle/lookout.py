@@ -28,6 +28,8 @@ class Probe:
     cancellation: Cancellation | None = None
     member: str | None = None
     metrics_offset: int | None = None
+    # Someone else will read the log of a job that has ended, so it is wanted only if it may not last.
+    leaves_end_of_log: bool = False
 
 
 @dataclass(frozen=True)
@@ -86,27 +88,7 @@ def _sights(
     backend: Backend, probes: Collection[Probe], statuses: Mapping[JobRef, JobStatus | None]
 ) -> Mapping[Probe, Sight]:
     troubles = {probe: _cancel(backend, probe) for probe in probes}
-    # A queued job has no log yet, unless it ran before.
-    readers = [
-        probe
-        for probe in probes
-        if probe.log_offset is not None and (status := statuses[probe.job]) and status.has_log
-    ]
-    share = min(READ_BYTES, max(2 * MAX_LINE_BYTES, LOG_BYTES_PER_ROUND // max(len(readers), 1)))
-    ranges = [
-        LogRange(probe.job, probe.log_offset or 0, 0 if probe.size_only else share, probe.member)
-        for probe in readers
-    ]
-    plotters = [probe for probe in readers if probe.metrics_offset is not None]
-    ranges += [
-        LogRange(each.job, each.metrics_offset or 0, min(share, METRICS_BYTES), each.member, True)
-        for each in plotters
-    ]
-    answers = backend.read_logs(ranges) if ranges else ()
-    chunks = dict(zip(readers, answers[: len(readers)], strict=True))
-    metrics = {
-        probe: chunk.data for probe, chunk in zip(plotters, answers[len(readers) :], strict=True) if chunk
-    }
+    chunks, metrics = _read(backend, probes, statuses)
     lost_after = backend.lost_after.total_seconds()
     return {
         probe: Sight(
@@ -119,6 +101,39 @@ def _sights(
         for probe in probes
         for status in [statuses[probe.job]]
     }
+
+
+def _read(
+    backend: Backend, probes: Collection[Probe], statuses: Mapping[JobRef, JobStatus | None]
+) -> tuple[Mapping[Probe, LogChunk | None], Mapping[Probe, bytes]]:
+    """The new bytes of each log, and of each file of metrics."""
+    # A queued job has no log yet, unless it ran before.
+    started = [
+        probe
+        for probe in probes
+        if probe.log_offset is not None and (status := statuses[probe.job]) and status.has_log
+    ]
+    readers = [
+        probe
+        for probe in started
+        if _is_live(statuses[probe.job]) or not (probe.leaves_end_of_log and backend.reaches_ended_runs)
+    ]
+    share = min(READ_BYTES, max(2 * MAX_LINE_BYTES, LOG_BYTES_PER_ROUND // max(len(started), 1)))
+    ranges = [
+        LogRange(probe.job, probe.log_offset or 0, 0 if probe.size_only else share, probe.member)
+        for probe in readers
+    ]
+    plotters = [probe for probe in started if probe.metrics_offset is not None]
+    ranges += [
+        LogRange(each.job, each.metrics_offset or 0, min(share, METRICS_BYTES), each.member, True)
+        for each in plotters
+    ]
+    answers = backend.read_logs(ranges) if ranges else ()
+    metrics = zip(plotters, answers[len(readers) :], strict=True)
+    return (
+        dict(zip(readers, answers[: len(readers)], strict=True)),
+        {probe: chunk.data for probe, chunk in metrics if chunk},
+    )
 
 
 def _cancel(backend: Backend, probe: Probe) -> str | None:

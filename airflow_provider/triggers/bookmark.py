@@ -4,9 +4,9 @@ import logging
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time.xcom import XCom
 
+from airflow_provider.hooks.live_board import XCOM_UNREACHABLE
 from airflow_provider.hooks.task_identity import ids_of
 from airflow_provider.job.stored import from_json, to_json
 from airflow_provider.lifecycle.follower import Progress
@@ -42,10 +42,12 @@ def load_bookmark(task_instance: Any, job: str) -> Bookmark:
     return from_json(Bookmark, stored) if stored and stored["job"] == job else Bookmark(job)
 
 
-def save_bookmark(task_instance: Any, bookmark: Bookmark) -> None:
-    if not task_instance:
-        return
+def save_bookmark(task_instance: Any, bookmark: Bookmark) -> bool:
+    """False if it should be tried again."""
     try:
-        XCom.set(XCOM_KEY, to_json(bookmark), **ids_of(task_instance))
-    except AirflowRuntimeError as error:
+        if task_instance:
+            XCom.set(XCOM_KEY, to_json(bookmark), **ids_of(task_instance))
+    except XCOM_UNREACHABLE as error:
         log.debug("Could not save the place in the job's log: %s", error)
+        return False
+    return True

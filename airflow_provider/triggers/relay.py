@@ -34,7 +34,11 @@ class Relay:
         self._board = LiveBoard(trigger.task_instance)
         self.watch = watch
         self.bookmark = self._saved = Bookmark(watch.job.name)
+        self._has_failed_to_save = False
         self._lanes = lanes_of(watch.conn_id)
+        # Airflow closes the log of a trigger that has fired, even with lines still on their way to it. So the
+        # event tells the worker where to go on. Only a member's trigger lives on after its job.
+        self._ends_with_job = watch.member is None
 
     async def follow(self) -> Ending:
         # Only in a triggerer does a trigger have an id.
@@ -43,7 +47,8 @@ class Relay:
         watch, follower = self.watch, await self._lanes.arrivals.run(self._take_up)
         last_round = time.time()
         while not follower.ending:
-            sight = await watcher_for(watch.conn_id).see(follower.probe, watch.poll_interval)
+            probe = replace(follower.probe, leaves_end_of_log=self._ends_with_job)
+            sight = await watcher_for(watch.conn_id).see(probe, watch.poll_interval)
             # An outage makes each round late, and leaves nothing to relay. So the check waits for its end.
             is_late = not sight.trouble and time.time() - last_round > watch.poll_interval + _LATE_SECONDS
             if is_late and await self._holder() not in (None, _TRIGGERER):
@@ -66,11 +71,12 @@ class Relay:
         progress, saved = follower.progress, self._saved.progress
         self.bookmark = replace(self.bookmark, progress=progress)
         is_due = bool(follower.ending) or progress.has_turned_since(saved)
-        if not is_due and (progress != saved or follower.has_news):
+        is_unsaved = progress != saved or self._has_failed_to_save
+        if not is_due and (is_unsaved or follower.has_news):
             is_due = _TURNS.take(self, time.monotonic())
         if live := follower.take_news(time.time(), only_urgent=not is_due):
             await self._lanes.xcom.run(self._board.post, live)
-        if is_due and progress != saved:
+        if is_due and is_unsaved and not (follower.ending and self._ends_with_job):
             await self._lanes.xcom.run(self._save, self.bookmark)
 
     async def is_held_here(self) -> bool:
@@ -97,7 +103,7 @@ class Relay:
 
     def _save(self, bookmark: Bookmark) -> None:
         self.bookmark = self._saved = bookmark
-        save_bookmark(self._trigger.task_instance, bookmark)
+        self._has_failed_to_save = not save_bookmark(self._trigger.task_instance, bookmark)
 
     async def _say(self, lines: list[str]) -> None:
         for start in range(0, len(lines), _LINES_AT_ONCE):

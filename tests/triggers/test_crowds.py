@@ -91,14 +91,14 @@ def test_without_a_turn_only_a_new_state_is_written(backend, monkeypatch):
     watch, saved, posted = Task(backend).start(command), [], []
     monkeypatch.setattr(watcher, "connect", lambda _: backend)
     monkeypatch.setattr(turns.Turns, "take", lambda *_: False)
-    monkeypatch.setattr(relay, "save_bookmark", lambda _, bookmark: saved.append(bookmark.progress))
+    monkeypatch.setattr(relay, "save_bookmark", lambda _, bookmark: not saved.append(bookmark.progress))
     monkeypatch.setattr(relay.LiveBoard, "post", lambda _, live: posted.append(live))
 
     assert asyncio.run(state_fired_by(JobTrigger.for_watch(replace(watch, poll_interval=0.1)))) == "succeeded"
 
     assert len([progress for progress in saved if progress.has_run]) <= 2
     assert len([live for live in posted if live.status.state == "running"]) <= 2
-    assert (saved[-1].position.offset, posted[-1].current_metrics.lines) == (12, 6)
+    assert posted[-1].current_metrics.lines == 6
 
 
 def test_a_few_jobs_always_get_their_turn_and_a_crowd_shares_the_turns_evenly():
@@ -146,7 +146,42 @@ def test_an_outage_writes_no_bookmark_as_another_triggerer_may_hold_the_job(monk
     monkeypatch.setattr(watcher.Watcher, "see", see)
     # The turn for the new line comes up during the outage.
     monkeypatch.setattr(turns.Turns, "take", lambda *_: len(sights) < 2)
-    monkeypatch.setattr(relay, "save_bookmark", lambda *_: sights_left_at_save.append(len(sights)))
+    monkeypatch.setattr(relay, "save_bookmark", lambda *_: not sights_left_at_save.append(len(sights)))
 
     assert asyncio.run(state_fired_by(JobTrigger("cluster", "1", "/runs/a"))) == "succeeded"
-    assert sights_left_at_save == [4, 3, 0]
+    assert sights_left_at_save == [4, 3]
+
+
+def test_a_bookmark_that_could_not_be_saved_is_saved_in_a_later_round(monkeypatch):
+    sights = [Sight(JobStatus(state)) for state in (*[State.PENDING] * 4, State.SUCCEEDED)]
+    sights_left_at_save = []
+
+    async def see(*_):
+        return sights.pop(0)
+
+    def save_on_third_call(*_):
+        sights_left_at_save.append(len(sights))
+        return len(sights_left_at_save) >= 3
+
+    monkeypatch.setattr(watcher.Watcher, "see", see)
+    monkeypatch.setattr(turns.Turns, "take", lambda *_: True)
+    monkeypatch.setattr(relay, "save_bookmark", save_on_third_call)
+
+    assert asyncio.run(state_fired_by(JobTrigger("cluster", "1", "/runs/a"))) == "succeeded"
+    assert sights_left_at_save == [5, 4, 3]
+
+
+@pytest.mark.parametrize(("logs_last", "relayed"), [(True, 0), (False, len("last words\n"))])
+def test_the_end_of_a_log_is_left_to_the_worker_if_the_log_will_last(
+    backend, monkeypatch, logs_last, relayed
+):
+    task = Task(backend)
+    watch = task.start("echo last words")
+    wait_until(lambda: not backend.poll([task.job])[task.job].state.is_live)
+    monkeypatch.setattr(backend, "reaches_ended_runs", logs_last)
+    monkeypatch.setattr(watcher, "connect", lambda _: backend)
+
+    async def event():
+        return await anext(JobTrigger.for_watch(watch).run())
+
+    assert asyncio.run(event()).payload["relayed_to"]["offset"] == relayed
