@@ -2,8 +2,9 @@
 
 The provider submits 1,000 jobs to the test cluster: 800 stay queued and 200 run. Their triggers are written
 into the database of a real triggerer, and poll over SSH at the default interval. It is measured with no
-triggers, with as many of Airflow's own sleeping `DateTimeTrigger`, with one job, with all jobs silent, and
-with each running job printing a log line and a point of metrics every two seconds.
+triggers, with one job, with all jobs silent, and with each running job printing a log line and a point of
+metrics every two seconds. The floor has none of the provider's code: as many of Airflow's own sleeping
+`DateTimeTrigger`, then beside them a trigger that reads a connection, and one that logs as many lines.
 
 - CPU and memory (PSS) are those of both of the triggerer's processes, so they hold the SSH client, XCom and
   the writing of task logs. They do not hold PostgreSQL or the cluster.
@@ -27,6 +28,7 @@ from pathlib import Path
 
 import pendulum
 from airflow.providers.standard.triggers.temporal import DateTimeTrigger
+from watching.bare_trigger import BareTrigger
 from watching.counted_cluster import CountedCluster
 from watching.tables import print_table, print_targets
 from watching.triggerer import lone_triggerer
@@ -70,13 +72,21 @@ def tell(job, word):
     Path(job.run_dir, word).touch()
 
 
-def measure_sleepers(triggerer, count):
-    sleeper = DateTimeTrigger(pendulum.now("UTC").add(days=1))
+def measure_floor(triggerer, count, lines_per_poll):
+    """What Airflow itself costs, by name, and its longest pause while it takes up the triggers."""
+    sleeper, first_nap = DateTimeTrigger(pendulum.now("UTC").add(days=1)), triggerer.nap_count()
     triggerer.wait_for_log([triggerer.defer(sleeper) for _ in range(count)], "starting")
     time.sleep(3)
-    usage = triggerer.measure(POLL)
+    take_up_nap = triggerer.longest_nap(first_nap)
+    usages = {f"{count:,} of Airflow's `DateTimeTrigger`": triggerer.measure(POLL)}
+    for name, lines in (
+        ("The same, and a connection read", 0),
+        (f"The same, and {lines_per_poll / POLL:.0f} lines a second", lines_per_poll),
+    ):
+        triggerer.wait_for_log([triggerer.defer(BareTrigger("cluster", lines, POLL))], "has read")
+        usages[name] = triggerer.measure(WINDOW_SECONDS)
     triggerer.start_afresh()
-    return usage
+    return usages, take_up_nap
 
 
 def measure_ends(cluster, triggerer, jobs):
@@ -117,7 +127,8 @@ def check_relayed(triggerer, tasks):
 def run(cluster, triggerer, queued, running):
     count = len(queued) + len(running)
     usages = {"No triggers": triggerer.measure(POLL)}
-    usages[f"{count:,} of Airflow's `DateTimeTrigger`"] = measure_sleepers(triggerer, count)
+    floor, floor_nap = measure_floor(triggerer, count, round(len(running) / LINE_SECONDS * POLL))
+    usages |= floor
 
     logins, first_nap = cluster.logins(), triggerer.nap_count()
     waiting = defer(triggerer, queued[:1])
@@ -150,7 +161,8 @@ def run(cluster, triggerer, queued, running):
     logins, idle = cluster.logins() - logins, usages["No triggers"]
 
     print_usages(usages)
-    print(f"Taking up all the new triggers at once: {take_up:.0f} s.\n")
+    print(f"Taking up all the new triggers at once: {take_up:.0f} s.")
+    print(f"Longest pause of the loop while taking up as many `DateTimeTrigger`: {nap(floor_nap)}.\n")
     rows = [
         ("SSH logins", logins, "1", logins == 1),
         (f"Slurm calls in a poll, most of {len(polls)}", most := max(map(len, polls)), "2", most <= 2),

@@ -5,6 +5,7 @@ No scheduler or worker runs, so all the CPU and all the writes that are measured
 
 import json
 import re
+import shutil
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from airflow.sdk.serde import serialize
 
 from harness.airflow import AirflowDeployment
 from harness.waiting import wait_until
+from watching import bare_trigger
 
 DAG = """
 from airflow.sdk import DAG
@@ -160,6 +162,8 @@ class Triggerer:
 @contextmanager
 def lone_triggerer(connections):
     with AirflowDeployment(config=CONFIG) as airflow:
+        # Airflow imports from this folder.
+        shutil.copy(bare_trigger.__file__, airflow.home / "config")
         dag_id = airflow.add_dag(DAG)
         for conn_id, connection in connections.items():
             airflow.add_connection(conn_id, connection)
