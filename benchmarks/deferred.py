@@ -87,8 +87,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--tasks", type=int, default=100)
     count = parser.parse_args().tasks
-    airflow = WarmAirflow()
-    airflow.env["AIRFLOW__TRIGGERER__CAPACITY"] = str(math.ceil(count * CAPACITY_SHARE))
+    airflow = WarmAirflow(config={"triggerer.capacity": math.ceil(count * CAPACITY_SHARE)})
     with SlurmCluster() as cluster, airflow:
         airflow.start_component("triggerer_2")
         airflow.add_connection("cluster", cluster.connection())

@@ -181,5 +181,5 @@ class AirflowDeployment(Service):
 class WarmAirflow(AirflowDeployment):
     """Cheaper to run: tasks are forked with the provider loaded. `airflow_main.py` has the short cuts."""
 
-    def __init__(self):
-        super().__init__(env={"GPUJOBS_TEST_WARM": "1"})
+    def __init__(self, config=None):
+        super().__init__(config=config, env={"GPUJOBS_TEST_WARM": "1"})
