@@ -14,6 +14,7 @@ from airflow_provider.lifecycle.steps import Ending, Watch
 from airflow_provider.triggers.asking import lanes_of
 from airflow_provider.triggers.bookmark import Bookmark, load_bookmark, save_bookmark
 from airflow_provider.triggers.collector import exempt_loaded_objects
+from airflow_provider.triggers.log_channel import wait_for_room
 from airflow_provider.triggers.turns import Turns
 from airflow_provider.triggers.watcher import watcher_for
 
@@ -36,13 +37,14 @@ class Relay:
         self.bookmark = self._saved = Bookmark(watch.job.name)
         self._has_failed_to_save = False
         self._lanes = lanes_of(watch.conn_id)
+        # Nowhere else does a trigger have an id.
+        self._is_in_triggerer = trigger.trigger_id is not None
         # Airflow closes the log of a trigger that has fired, even with lines still on their way to it. So the
         # event tells the worker where to go on. Only a member's trigger lives on after its job.
         self._ends_with_job = watch.member is None
 
     async def follow(self) -> Ending:
-        # Only in a triggerer does a trigger have an id.
-        if self._trigger.trigger_id is not None:
+        if self._is_in_triggerer:
             exempt_loaded_objects()
         watch, follower = self.watch, await self._lanes.arrivals.run(self._take_up)
         last_round = time.time()
@@ -111,4 +113,6 @@ class Relay:
 
     def _log(self, lines: list[str]) -> None:
         for line in lines:
+            if self._is_in_triggerer:
+                wait_for_room()
             self._trigger.log.info("%s", line)
