@@ -72,9 +72,9 @@ class GroupJobOperator(JobOperator):
             self.set_downstream(list(member.downstream_list))
 
     def execute(self, context: Context) -> Any:
-        from airflow_provider.groups.announcer import withdraw_results
+        from airflow_provider.groups.announcer import begin_try
 
-        withdraw_results(context["ti"], self.member_task_ids)
+        begin_try(context["ti"], self.member_task_ids)
         return super().execute(context)
 
     def _run(

@@ -58,8 +58,8 @@ class JobTask:
         map_index = -1 if task_instance.map_index is None else task_instance.map_index
         return cls(task_instance.dag_id, task_instance.run_id, task_id, map_index)
 
-    def tell(self, notice: Notice) -> None:
-        XCom.set(XCOM_KEY, to_json(notice), **vars(self))
+    def tell(self, notice: Notice | None) -> None:
+        XCom.set(XCOM_KEY, notice and to_json(notice), **vars(self))
 
     def look(self) -> View:
         """Raises AirflowRuntimeError without an answer."""

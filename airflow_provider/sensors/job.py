@@ -51,6 +51,9 @@ class JobSensor(BaseSensorOperator):
         self.poll_interval = poll_interval
 
     def execute(self, context: Context) -> JobResult:
+        from airflow_provider.operators.blank_xcoms import blank_xcoms
+
+        blank_xcoms(context["ti"])
         return self.execute_complete(context)
 
     def execute_complete(self, context: Context, event: Mapping[str, Any] | None = None) -> JobResult:

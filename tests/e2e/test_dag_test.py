@@ -40,6 +40,7 @@ def test_a_dag_runs_on_slurm_under_dag_test(cluster, tmp_path):
     output = run(sys.executable, tmp_path / "dags/inline.py", env=env).stdout
 
     assert "The run ended as success" in output, output[-20000:]
+    assert "XCom not found" not in output
     assert output.count("42 is the answer") == 1
     assert output.count("54 is a member") == 1
     cluster.assert_recorded(name, "COMPLETED", "COMPLETED", "COMPLETED")

@@ -91,7 +91,7 @@ class Sampler:
 
         xcoms = self.airflow.rows[task_id].xcoms
         watching = asyncio.create_task(event_of(self.airflow.rebuild(task_id, trigger)))
-        await until(lambda: "gpujobs_live" in xcoms and xcoms["gpujobs_progress"]["progress"]["log_size"])
+        await until(lambda: xcoms["gpujobs_live"] and xcoms["gpujobs_progress"]["progress"]["log_size"])
         watching.cancel()
         with suppress(asyncio.CancelledError):
             await watching
@@ -104,7 +104,7 @@ class Sampler:
 
         member = task_id.replace(".job", ".client")
         watching = asyncio.create_task(self.wait(member, await self.work(member)))
-        await until(lambda: "gpujobs_progress" in self.airflow.rows[member].xcoms)
+        await until(lambda: self.airflow.rows[member].xcoms["gpujobs_progress"])
         await self.work(task_id, await self.wait(task_id, trigger))
         await self.work(member, await watching)
 
