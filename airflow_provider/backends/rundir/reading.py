@@ -10,10 +10,12 @@ from airflow_provider.backends.runner.files import parse_info
 from airflow_provider.job.record import Record, parse_record
 from airflow_provider.job.result import MAX_RESULT_BYTES
 
+# Or each printf would travel in an SSH packet of its own, which costs a triggerer more than all its parsing.
+# The blocks are small, so that a slow file system does not look like a silent host.
+_IN_BLOCKS = "dd bs=8K iflag=fullblock 2>/dev/null"
+
 # Only builtins run for each job. Paths come on standard input, each ended by NUL.
-READ_RECORDS = (
-    PRINT_MARKS
-    + r"""
+READ_RECORDS = rf"""{PRINT_MARKS}
 while IFS= read -rd '' run; do
     for name in submitted cancelled record; do
         text=''
@@ -22,12 +24,12 @@ while IFS= read -rd '' run; do
     done
     print_marks "$run"
     printf '\0'
-done
+done | {_IN_BLOCKS}
 """
-)
 
 # One stat for all logs, and one process only for each that grew. `$boundary` ends each log's bytes.
-READ_LOGS = r"""
+READ_LOGS = (
+    r"""
 logs=() offsets=() limits=()
 while IFS=' ' read -r offset limit && IFS= read -rd '' log; do
     logs+=("$log") offsets+=("$offset") limits+=("$limit")
@@ -44,8 +46,9 @@ for i in "${!logs[@]}"; do
             2>/dev/null
     fi
     printf '%s' "$boundary"
-done
-"""
+done | """
+    + _IN_BLOCKS
+)
 
 CLOSE_RUN = r"""
 cd "$run" 2>/dev/null || exit 0
