@@ -10,8 +10,6 @@ from pathlib import Path
 EXAMPLES = Path(__file__).resolve().parent
 TASK_STARTS = "[DAG TEST] starting task_id="
 TASK_RETURNS = "Done. Returned value was: "
-# Airflow logs this as an error whenever a task looks for a value that is not there yet.
-NO_XCOM = "XCom not found"
 
 
 def environment(directory):
@@ -46,7 +44,7 @@ def news(line):
         return f"\nTask {event.removeprefix(TASK_STARTS).split()[0]}"
     if event.startswith(TASK_RETURNS):
         return f"  {event.removeprefix(TASK_RETURNS)}"
-    if record["level"] in ("error", "critical") and event != NO_XCOM:
+    if record["level"] in ("error", "critical"):
         causes = [f"{each['exc_type']}: {each['exc_value']}" for each in record.get("exception") or []]
         return f"  {causes[0] if causes else event}"
     is_script = "\n" in event or event.startswith("::")
