@@ -3,8 +3,8 @@
 They run under a real scheduler on PostgreSQL, with a worker slot for each and no retries. A small machine
 starts them one after another, so each waits before its operator runs, and all are released together. The
 worker's cache and the cluster's store are empty, and 50 ms apart. Tasks are forked with the provider loaded,
-as in the tests. The code is the tree of submit.py. Uploads are counted in the tasks' logs, and bytes in the
-proxy.
+as in the tests, and 200 of them need 13 GB of memory. The code is the tree of submit.py. Uploads are counted
+in the tasks' logs, and bytes in the proxy.
 """
 
 import argparse
@@ -88,6 +88,8 @@ def measure(cluster, airflow, size, scratch):
     )
     pauses, megabytes = count_in_logs(airflow, "Waiting to submit"), distance.bytes_sent / 1e6
     print(f"{megabytes:.1f} MB sent, {cluster.logins()} logins, {pauses} pauses, {seconds:.0f} s in all.")
+    if not (jobs and uploads):
+        raise SystemExit("No task sent the code and submitted a job.")
 
 
 def main():

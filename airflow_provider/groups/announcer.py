@@ -45,8 +45,8 @@ class Announcer:
 def begin_try(task_instance: Any, member_task_ids: Mapping[str, str]) -> None:
     """What the members returned for an earlier job must not reach anyone."""
     JobTask.beside(task_instance, task_instance.task_id).tell(None)
-    # Airflow logs an error for an XCom that is not there to read or to delete.
-    if task_instance.try_number == 1:
-        return
     for task_id in member_task_ids.values():
-        XCom.delete(XCom.XCOM_RETURN_KEY, **vars(JobTask.beside(task_instance, task_id)))
+        member = vars(JobTask.beside(task_instance, task_id))
+        # Airflow reads an XCom before it deletes it, and logs an error if there is none.
+        XCom.set(XCom.XCOM_RETURN_KEY, None, **member)
+        XCom.delete(XCom.XCOM_RETURN_KEY, **member)

@@ -43,9 +43,9 @@ class MemberOperator(BaseOperator):
         self.poll_interval = job.poll_interval  # type: ignore[attr-defined]
 
     def execute(self, context: Context) -> Any:
-        from airflow_provider.operators.blank_xcoms import blank_xcoms
+        from airflow_provider.operators.first_xcoms import write_first_xcoms
 
-        blank_xcoms(context["ti"])
+        write_first_xcoms(context["ti"])
         return self._run(context, None)
 
     def execute_complete(self, context: Context, event: Mapping[str, Any] | None = None) -> Any:

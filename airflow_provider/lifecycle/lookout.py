@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from airflow_provider.backends.base import Backend, LogChunk, LogRange
 from airflow_provider.job.errors import GpuJobsError, Outage
 from airflow_provider.job.identity import JobRef
-from airflow_provider.job.status import Cancellation, JobStatus
+from airflow_provider.job.status import Cancellation, JobStatus, State
 from airflow_provider.job.values import MEGABYTE
 from airflow_provider.lifecycle.log_relay import MAX_LINE_BYTES, READ_BYTES
 
@@ -29,7 +29,7 @@ class Probe:
     member: str | None = None
     metrics_offset: int | None = None
     # Someone else will read the log of a job that has ended, so it is wanted only if it may not last.
-    leaves_end_of_log: bool = False
+    leaves_end: bool = False
 
 
 @dataclass(frozen=True)
@@ -113,11 +113,7 @@ def _read(
         for probe in probes
         if probe.log_offset is not None and (status := statuses[probe.job]) and status.has_log
     ]
-    readers = [
-        probe
-        for probe in started
-        if _is_live(statuses[probe.job]) or not (probe.leaves_end_of_log and backend.reaches_ended_runs)
-    ]
+    readers = [probe for probe in started if not _is_left_unread(backend, probe, statuses[probe.job])]
     share = min(READ_BYTES, max(2 * MAX_LINE_BYTES, LOG_BYTES_PER_ROUND // max(len(started), 1)))
     ranges = [
         LogRange(probe.job, probe.log_offset or 0, 0 if probe.size_only else share, probe.member)
@@ -134,6 +130,12 @@ def _read(
         dict(zip(readers, answers[: len(readers)], strict=True)),
         {probe: chunk.data for probe, chunk in metrics if chunk},
     )
+
+
+def _is_left_unread(backend: Backend, probe: Probe, status: JobStatus | None) -> bool:
+    """A job that seems lost is followed for some minutes more."""
+    has_ended = status is not None and not status.state.is_live and status.state is not State.LOST
+    return has_ended and probe.leaves_end and backend.reaches_ended_runs
 
 
 def _cancel(backend: Backend, probe: Probe) -> str | None:

@@ -42,9 +42,9 @@ class SteppingOperator(TemplatedOperator):
     _stint: Stint | None = None
 
     def execute(self, context: Context) -> Any:
-        from airflow_provider.operators.blank_xcoms import blank_xcoms
+        from airflow_provider.operators.first_xcoms import write_first_xcoms
 
-        blank_xcoms(context["ti"])
+        write_first_xcoms(context["ti"])
         return self._run(context)
 
     def execute_complete(self, context: Context, event: Mapping[str, Any] | None = None) -> Any:

@@ -51,9 +51,9 @@ class JobSensor(BaseSensorOperator):
         self.poll_interval = poll_interval
 
     def execute(self, context: Context) -> JobResult:
-        from airflow_provider.operators.blank_xcoms import blank_xcoms
+        from airflow_provider.operators.first_xcoms import write_first_xcoms
 
-        blank_xcoms(context["ti"])
+        write_first_xcoms(context["ti"])
         return self.execute_complete(context)
 
     def execute_complete(self, context: Context, event: Mapping[str, Any] | None = None) -> JobResult:

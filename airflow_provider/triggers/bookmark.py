@@ -26,6 +26,9 @@ class Bookmark:
     first_shown_by: dict[str, LogPosition] = field(default_factory=dict)
     # The triggerer that took the job over last.
     holder: str | None = None
+    # Not so if someone's own operator defers on our trigger. As an argument of the trigger, this would fail
+    # in a triggerer that is upgraded after the workers.
+    worker_shows_end: bool = False
 
     def opened_by(self, triggerer: str) -> "Bookmark":
         """A triggerer that meets a try again empties its log file, so it must repeat what that held."""
@@ -37,9 +40,13 @@ class Bookmark:
         return replace(self, first_shown_by=first_shown_by, holder=triggerer)
 
 
+FIRST_BOOKMARK = Bookmark(job="", worker_shows_end=True)
+
+
 def load_bookmark(task_instance: Any, job: str) -> Bookmark:
     stored = XCom.get_one(key=XCOM_KEY, **ids_of(task_instance)) if task_instance else None
-    return from_json(Bookmark, stored) if stored and stored["job"] == job else Bookmark(job)
+    last = from_json(Bookmark, stored) if stored else Bookmark(job)
+    return last if last.job == job else Bookmark(job, worker_shows_end=last.worker_shows_end)
 
 
 def save_bookmark(task_instance: Any, bookmark: Bookmark) -> bool:

@@ -10,6 +10,7 @@ from airflow.triggers.base import BaseTrigger
 from airflow_provider.hooks.live_board import LiveBoard
 from airflow_provider.job.status import Cancellation
 from airflow_provider.lifecycle.follower import Follower
+from airflow_provider.lifecycle.lookout import Probe
 from airflow_provider.lifecycle.steps import Ending, Watch
 from airflow_provider.triggers.asking import lanes_of
 from airflow_provider.triggers.bookmark import Bookmark, load_bookmark, save_bookmark
@@ -39,8 +40,7 @@ class Relay:
         self._lanes = lanes_of(watch.conn_id)
         # Nowhere else does a trigger have an id.
         self._is_in_triggerer = trigger.trigger_id is not None
-        # Airflow closes the log of a trigger that has fired, even with lines still on their way to it. So the
-        # event tells the worker where to go on. Only a member's trigger lives on after its job.
+        # A member's trigger lives on after its job.
         self._ends_with_job = watch.member is None
 
     async def follow(self) -> Ending:
@@ -49,8 +49,7 @@ class Relay:
         watch, follower = self.watch, await self._lanes.arrivals.run(self._take_up)
         last_round = time.time()
         while not follower.ending:
-            probe = replace(follower.probe, leaves_end_of_log=self._ends_with_job)
-            sight = await watcher_for(watch.conn_id).see(probe, watch.poll_interval)
+            sight = await watcher_for(watch.conn_id).see(self._probe(follower), watch.poll_interval)
             # An outage makes each round late, and leaves nothing to relay. So the check waits for its end.
             is_late = not sight.trouble and time.time() - last_round > watch.poll_interval + _LATE_SECONDS
             if is_late and await self._holder() not in (None, _TRIGGERER):
@@ -67,6 +66,10 @@ class Relay:
     async def post_cancel(self, cancellation: Cancellation) -> None:
         """No worker comes back to a task that was marked."""
         await self._lanes.xcom.run(self._board.post_cancel, self.watch.job.name, cancellation.reason)
+
+    def _probe(self, follower: Follower) -> Probe:
+        """Airflow closes the log of a trigger that has fired, even with lines still on their way to it."""
+        return replace(follower.probe, leaves_end=self._ends_with_job and self.bookmark.worker_shows_end)
 
     async def _record(self, follower: Follower) -> None:
         """A new state is written at once. The place in the log and the curves wait for their turn."""

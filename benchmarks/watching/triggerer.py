@@ -13,6 +13,9 @@ from datetime import datetime
 
 from airflow.sdk.serde import serialize
 
+from airflow_provider.job.stored import to_json
+from airflow_provider.lifecycle.history import LIVE_KEY
+from airflow_provider.triggers.bookmark import FIRST_BOOKMARK, XCOM_KEY
 from harness.airflow import AirflowDeployment
 from harness.waiting import wait_until
 from watching import bare_trigger
@@ -35,6 +38,10 @@ CONFIG = {
 COPY_TASK = """
     WITH made AS (
         INSERT INTO trigger (classpath, kwargs, created_date) VALUES (%s, %s, now()) RETURNING id
+    ), first_xcoms AS (
+        INSERT INTO xcom (dag_run_id, dag_id, run_id, task_id, map_index, key, value, timestamp)
+        SELECT dag_run.id, dag_id, run_id, 'job', made.id, key, value, now()
+        FROM dag_run, made, jsonb_each(%s)
     )
     INSERT INTO task_instance
     SELECT (jsonb_populate_record(task, jsonb_build_object(
@@ -43,6 +50,7 @@ COPY_TASK = """
     ))).*
     FROM task_instance AS task, made WHERE map_index = -1 RETURNING map_index
 """
+FIRST_XCOMS = json.dumps({XCOM_KEY: to_json(FIRST_BOOKMARK), LIVE_KEY: None})
 COUNT_XCOM_WRITES = """
     CREATE SEQUENCE xcom_writes;
     SELECT nextval('xcom_writes');
@@ -74,7 +82,7 @@ class Triggerer:
     def defer(self, trigger):
         """Returns the number of the new task."""
         path, arguments = trigger.serialize()
-        return self._query(COPY_TASK, path, json.dumps(serialize(arguments)))[0][0]
+        return self._query(COPY_TASK, path, json.dumps(serialize(arguments)), FIRST_XCOMS)[0][0]
 
     def start_afresh(self):
         self._airflow.kill_component("triggerer")
@@ -83,7 +91,8 @@ class Triggerer:
         self._airflow.start_component("triggerer")
 
     def wait_for_xcom(self, key, count):
-        wait_until(lambda: self._query("SELECT count(*) FROM xcom WHERE key = %s", key) == [(count,)], 600)
+        sql = "SELECT count(*) FROM xcom WHERE key = %s AND value <> 'null'"
+        wait_until(lambda: self._query(sql, key) == [(count,)], 600)
 
     def event_states(self, tasks):
         """The state of each job, in the event that its task would resume with."""

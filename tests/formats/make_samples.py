@@ -104,7 +104,7 @@ class Sampler:
 
         member = task_id.replace(".job", ".client")
         watching = asyncio.create_task(self.wait(member, await self.work(member)))
-        await until(lambda: self.airflow.rows[member].xcoms["gpujobs_progress"])
+        await until(lambda: self.airflow.rows[member].xcoms["gpujobs_progress"]["job"])
         await self.work(task_id, await self.wait(task_id, trigger))
         await self.work(member, await watching)
 

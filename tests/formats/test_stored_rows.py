@@ -111,8 +111,7 @@ def test_triggers_in_flight_fire_and_their_tasks_end_as_before(samples, bare, pl
     async def run_all():
         return await asyncio.gather(*map(event_of, triggers))
 
-    events = asyncio.run(run_all())
-    for task_id, event in zip(ids, events, strict=True):
+    for task_id, event in zip(ids, asyncio.run(run_all()), strict=True):
         stored, closed = samples.deferral(task_id)["event"], samples.run_dir(task_id) / "state/closed"
         assert event["job"] == stored["job"]
         assert event["status"]["state"] == stored["status"]["state"]
@@ -125,9 +124,8 @@ def test_triggers_in_flight_fire_and_their_tasks_end_as_before(samples, bare, pl
         else:
             assert_holds(bare.work(task_id, stored), samples.output(task_id))
         assert closed.exists()
-    # The triggerer before the upgrade had shown "hello", and the worker shows the rest.
-    log = (samples.run_dir(ids[0]) / "job.log").read_bytes()
-    assert (relayed, log[events[0]["relayed_to"]["offset"] :]) == ([], b"goodbye\n")
+    # The triggerer before the upgrade had shown "hello".
+    assert relayed == ["goodbye"]
     assert samples.output(f"{place}-job")["result"] == {"loss": 0.5}
     assert [each["result"] for each in samples.output(f"{place}-array")["elements"]] == [0, 1, 2]
 

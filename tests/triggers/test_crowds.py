@@ -1,18 +1,23 @@
 """Many triggers in one triggerer: nobody waits for another cluster, and routine writes are rationed."""
 
 import asyncio
+import subprocess
 import threading
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from airflow.sdk.execution_time.xcom import XCom
 
 from airflow_provider.backends.base import LogChunk
+from airflow_provider.backends.rundir import reading
 from airflow_provider.job.errors import Outage
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.status import JobStatus, State
+from airflow_provider.job.stored import to_json
 from airflow_provider.lifecycle.lookout import Lookout, Probe, Sight
 from airflow_provider.triggers import relay, turns, watcher
+from airflow_provider.triggers.bookmark import FIRST_BOOKMARK, XCOM_KEY
 from airflow_provider.triggers.job import JobTrigger
 from harness.host import Task, backend_for
 from harness.waiting import wait_until
@@ -171,17 +176,44 @@ def test_a_bookmark_that_could_not_be_saved_is_saved_in_a_later_round(monkeypatc
     assert sights_left_at_save == [5, 4, 3]
 
 
-@pytest.mark.parametrize(("logs_last", "relayed"), [(True, 0), (False, len("last words\n"))])
-def test_the_end_of_a_log_is_left_to_the_worker_if_the_log_will_last(
-    backend, monkeypatch, logs_last, relayed
+@pytest.mark.parametrize(
+    ("first_bookmark", "logs_last", "is_left"),
+    [(FIRST_BOOKMARK, True, True), (FIRST_BOOKMARK, False, False), (None, True, False)],
+    ids=["our operator", "a cloud", "someone's own operator"],
+)
+def test_the_end_of_a_log_is_left_only_to_a_worker_that_will_show_it(
+    backend, monkeypatch, first_bookmark, logs_last, is_left
 ):
     task = Task(backend)
-    watch = task.start("echo last words")
+    trigger = JobTrigger.for_watch(task.start("echo last words"))
+    trigger.task_instance = SimpleNamespace(dag_id="d", run_id="r", task_id="t", map_index=-1, task=None)
+    xcoms = {XCOM_KEY: first_bookmark and to_json(first_bookmark)}
     wait_until(lambda: not backend.poll([task.job])[task.job].state.is_live)
+    monkeypatch.setattr(XCom, "get_one", lambda key, **_: xcoms.get(key))
+    monkeypatch.setattr(XCom, "set", lambda key, value, **_: xcoms.update({key: value}))
     monkeypatch.setattr(backend, "reaches_ended_runs", logs_last)
     monkeypatch.setattr(watcher, "connect", lambda _: backend)
 
     async def event():
-        return await anext(JobTrigger.for_watch(watch).run())
+        return await anext(trigger.run())
 
-    assert asyncio.run(event()).payload["relayed_to"]["offset"] == relayed
+    assert asyncio.run(event()).payload["relayed_to"]["offset"] == (0 if is_left else len("last words\n"))
+
+
+def test_the_log_of_a_job_that_seems_lost_is_still_read(backend, monkeypatch):
+    task = Task(backend)
+    task.run("echo last words")
+    lost = replace(backend.poll([task.job])[task.job], state=State.LOST)
+    monkeypatch.setattr(backend, "poll", lambda _: {task.job: lost})
+    probe = Probe(task.job, 0, leaves_end=True)
+
+    assert Lookout(lambda: backend).look([probe])[probe].chunk.data == b"last words\n"
+
+
+@pytest.mark.parametrize("script", [reading.READ_RECORDS, reading.READ_LOGS], ids=["records", "logs"])
+def test_a_round_whose_loop_is_killed_does_not_pass_for_a_whole_answer(script):
+    dying = "printf() { (( BASH_SUBSHELL )) && kill -KILL $BASHPID; }"
+
+    assert (
+        subprocess.run(["bash", "-c", dying + script], input=b"0 9\n/runs/a\0", check=False).returncode == 137
+    )

@@ -12,10 +12,11 @@ from airflow_provider.job.result import MAX_RESULT_BYTES
 
 # Or each printf would travel in an SSH packet of its own, which costs a triggerer more than all its parsing.
 # The blocks are small, so that a slow file system does not look like a silent host.
-_IN_BLOCKS = "dd bs=8K iflag=fullblock 2>/dev/null"
+_IN_BLOCKS = "dd bs=8K iflag=fullblock status=none"
 
 # Only builtins run for each job. Paths come on standard input, each ended by NUL.
 READ_RECORDS = rf"""{PRINT_MARKS}
+set -o pipefail
 while IFS= read -rd '' run; do
     for name in submitted cancelled record; do
         text=''
@@ -30,6 +31,7 @@ done | {_IN_BLOCKS}
 # One stat for all logs, and one process only for each that grew. `$boundary` ends each log's bytes.
 READ_LOGS = (
     r"""
+set -o pipefail
 logs=() offsets=() limits=()
 while IFS=' ' read -r offset limit && IFS= read -rd '' log; do
     logs+=("$log") offsets+=("$offset") limits+=("$limit")
