@@ -111,7 +111,8 @@ def test_triggers_in_flight_fire_and_their_tasks_end_as_before(samples, bare, pl
     async def run_all():
         return await asyncio.gather(*map(event_of, triggers))
 
-    for task_id, event in zip(ids, asyncio.run(run_all()), strict=True):
+    events = asyncio.run(run_all())
+    for task_id, event in zip(ids, events, strict=True):
         stored, closed = samples.deferral(task_id)["event"], samples.run_dir(task_id) / "state/closed"
         assert event["job"] == stored["job"]
         assert event["status"]["state"] == stored["status"]["state"]
@@ -124,8 +125,9 @@ def test_triggers_in_flight_fire_and_their_tasks_end_as_before(samples, bare, pl
         else:
             assert_holds(bare.work(task_id, stored), samples.output(task_id))
         assert closed.exists()
-    # The triggerer before the upgrade had shown "hello".
-    assert relayed == ["goodbye"]
+    # The triggerer before the upgrade had shown "hello". What the trigger leaves is the worker's to show.
+    left = (samples.run_dir(ids[0]) / "job.log").read_text()[events[0]["relayed_to"]["offset"] :]
+    assert relayed + left.splitlines() == ["goodbye"]
     assert samples.output(f"{place}-job")["result"] == {"loss": 0.5}
     assert [each["result"] for each in samples.output(f"{place}-array")["elements"]] == [0, 1, 2]
 
@@ -137,7 +139,7 @@ def test_a_members_trigger_follows_the_stored_notice(samples, bare):
 
     async def follow():
         event = asyncio.create_task(event_of(trigger))
-        await until(lambda: any(bare.rows[member].xcoms.values()) or event.done())
+        await until(lambda: bare.rows[member].xcoms.get("gpujobs_live") or event.done())
         bare.restore(job, samples.tasks[job]["ended"])
         return await event
 
