@@ -10,7 +10,6 @@ import os
 import signal
 import sys
 import threading
-import time
 from pathlib import Path
 
 import psutil
@@ -18,7 +17,7 @@ import psutil
 PR_SET_CHILD_SUBREAPER = 36
 
 
-def kill_descendants(*_):
+def kill_descendants():
     while children := psutil.Process().children(recursive=True):
         for child in children:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -31,16 +30,19 @@ def kill_descendants(*_):
 def follow(owner):
     with contextlib.suppress(psutil.NoSuchProcess):
         while owner.is_running() and owner.status() != psutil.STATUS_ZOMBIE:
-            time.sleep(2)
+            if signal.sigtimedwait([signal.SIGTERM], 2):
+                break
     kill_descendants()
 
 
 def main(owner_pid, pid_file, *argv):
     ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    signal.signal(signal.SIGTERM, kill_descendants)
+    # A handler would not run if the signal came just before the main thread began to wait.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
     owner = psutil.Process(int(owner_pid))
     # Python ignores these two, and jobs would inherit that.
-    pid = os.posix_spawnp(argv[0], argv, os.environ, setsigdef=[signal.SIGPIPE, signal.SIGXFSZ])
+    ignored = [signal.SIGPIPE, signal.SIGXFSZ]
+    pid = os.posix_spawnp(argv[0], argv, os.environ, setsigdef=ignored, setsigmask=[])
     Path(pid_file).write_text(str(pid))
     threading.Thread(target=follow, args=[owner], daemon=True).start()
     with contextlib.suppress(ChildProcessError):

@@ -29,12 +29,28 @@ SchedulerParameters=bf_interval=1,sched_interval=1,batch_sched_delay=0,sched_min
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 KillWait=3
+UnkillableStepProgram={directory}/unkillable.sh
 ReturnToService=2
 {nodes}
 PartitionName=batch Nodes=ALL Default=YES
 PartitionName=small Nodes=ALL MaxNodes=1 MaxTime=10
 PartitionName=urgent Nodes=ALL PriorityTier=10
 PartitionName=down Nodes=ALL State=DOWN
+"""
+
+# Slurm drains the node of a step that outlives SIGKILL by a minute, just after it has run this. With one node
+# less, all later jobs that need four would wait for ever.
+UNKILLABLE = """\
+#!/bin/sh
+export SLURM_CONF={directory}/slurm.conf PATH=/usr/bin:/bin
+exec >>{directory}/unkillable.log 2>&1
+echo "A step of job $SLURM_JOB_ID does not end."
+ps -e --forest -o pid,stat,etimes,wchan,args
+setsid --fork sh -c '
+    sleep 3
+    nodes=$(sinfo --noheader --list-reasons --format="%N %E" | sed -n "s/ Kill task failed//p" | paste -sd,)
+    scontrol update NodeName="$nodes" State=RESUME
+'
 """
 
 NODE = "NodeName={name} NodeAddr={address} Port={port} CPUs=64 RealMemory=512000 Gres=gpu:{gpus}"
@@ -70,6 +86,7 @@ def write_config(sandbox, *, hostname, address, ports, accounting, extra_lines):
         parts.append(ACCOUNTING.format(**values))
         sandbox.write("slurmdbd.conf", SLURMDBD_CONF.format(**values), mode=0o600)
     sandbox.write("slurm.conf", _overridden("".join(parts), extra_lines))
+    sandbox.write("unkillable.sh", UNKILLABLE.format(**values), mode=0o755)
     for index in range(GPUS_PER_NODE):
         (sandbox.path / f"gpu{index}").symlink_to("/dev/null")
     sandbox.write("gres.conf", f"Name=gpu File={sandbox.path}/gpu[0-{GPUS_PER_NODE - 1}]\n")
