@@ -37,8 +37,14 @@ def client_of(terminal):
 
 def assert_is_a_terminal(terminal):
     assert type_in(terminal, "stty size; echo $TERM") == "31 103\nvt100"
-    terminal.setwinsize(40, 120)
-    wait_until(lambda: type_in(terminal, "stty size") == "40 120")
+
+    def takes_a_new_size():
+        # Under load, a single change has been lost on its way into a Podman container.
+        terminal.setwinsize(41, 121)
+        terminal.setwinsize(40, 120)
+        return any(type_in(terminal, "stty size") == "40 120" for _ in range(10))
+
+    wait_until(takes_a_new_size)
     terminal.sendline("bash -c 'echo is $((1 + 1)); exec sleep 600'")
     terminal.expect("is 2")
     terminal.sendcontrol("z")

@@ -162,12 +162,15 @@ class SlurmCluster(Service):
         for name in names:
             self.sandbox.directory(f"spool-{name}")
             self.sandbox.spawn(name, "slurmd", "-D", "-N", name, env=self.env)
+            self.run("scontrol", "update", f"NodeName={name}", "State=UNDRAIN", check=False)
         wait_until(lambda: set(names) <= self._nodes_in_service(), explain=self.sandbox.logs)
 
     def stop_node(self, name):
         """Kill the node and its processes, and tell the controller, which takes minutes to notice."""
         self.sandbox.kill(name)
-        self.run("scontrol", "update", f"NodeName={name}", "State=DOWN", "Reason=Not responding")
+        # A last message of the node's could bring it back into service, unless it is also drained.
+        for state in ("DRAIN", "DOWN"):
+            self.run("scontrol", "update", f"NodeName={name}", f"State={state}", "Reason=Not responding")
 
     def close(self):
         self.sandbox.remove()

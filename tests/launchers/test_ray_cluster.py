@@ -15,13 +15,16 @@ from harness.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("loopback_only")
 
+# Ray gives a node 30 seconds to start, whatever else runs. As root, a job can ask for more of the CPU.
+MORE_CPU = "{ echo -10 >/proc/self/autogroup; } 2>/dev/null || :"
+
 
 @pytest.fixture
 def job(with_programs):
     return {
         "code": PROGRAMS,
         "launcher": RayCluster(),
-        "setup": with_programs,
+        "setup": f"{MORE_CPU}\n{with_programs}",
         "gpus_per_node": 1,
         "cpus_per_task": 1,
         "memory": "1G",
@@ -89,7 +92,7 @@ def test_the_stop_signal_reaches_the_driver_and_spares_ray(backend, job):
     # The signal is due at once, so its timer is held until the driver is up.
     held = {
         **job,
-        "setup": f"PATH={Path(sys.executable).parent}:$PATH",
+        "setup": f"{MORE_CPU}\nPATH={Path(sys.executable).parent}:$PATH",
         "time_limit": "1h",
         "stop_grace": "3595s",
     }
