@@ -14,6 +14,7 @@ from airflow_provider.lifecycle.steps import Ending, Watch
 from airflow_provider.triggers.asking import Lane
 from airflow_provider.triggers.relay import Relay
 from airflow_provider.triggers.settling import settle_seconds
+from airflow_provider.triggers.whereabouts import is_in_triggerer
 
 # A job that its task has left behind is gone, unless its cancel failed.
 _LAST_ROUND_SECONDS = 10
@@ -47,7 +48,7 @@ class MemberTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         # Under `dag.test()` nothing else runs meanwhile, so the task must step aside for `job`.
-        if self.trigger_id is None:
+        if not is_in_triggerer(self):
             yield TriggerEvent({})
             return
         settled = asyncio.create_task(asyncio.sleep(settle_seconds(self)))

@@ -18,6 +18,7 @@ from airflow_provider.triggers.collector import exempt_loaded_objects
 from airflow_provider.triggers.log_channel import wait_for_room
 from airflow_provider.triggers.turns import Turns
 from airflow_provider.triggers.watcher import watcher_for
+from airflow_provider.triggers.whereabouts import is_in_triggerer
 
 # Then the next job gets the lane.
 _LINES_AT_ONCE = 50
@@ -38,13 +39,11 @@ class Relay:
         self.bookmark = self._saved = Bookmark(watch.job.name)
         self._has_failed_to_save = False
         self._lanes = lanes_of(watch.conn_id)
-        # Nowhere else does a trigger have an id.
-        self._is_in_triggerer = trigger.trigger_id is not None
         # A member's trigger lives on after its job.
         self._ends_with_job = watch.member is None
 
     async def follow(self) -> Ending:
-        if self._is_in_triggerer:
+        if is_in_triggerer(self._trigger):
             exempt_loaded_objects()
         watch, follower = self.watch, await self._lanes.arrivals.run(self._take_up)
         last_round = time.time()
@@ -116,6 +115,6 @@ class Relay:
 
     def _log(self, lines: list[str]) -> None:
         for line in lines:
-            if self._is_in_triggerer:
+            if is_in_triggerer(self._trigger):
                 wait_for_room()
             self._trigger.log.info("%s", line)

@@ -6,9 +6,11 @@ by then, the scheduler reads the report as "killed externally", and fails the ta
 
 from airflow.triggers.base import BaseTrigger
 
+from airflow_provider.triggers.whereabouts import is_in_triggerer
+
 SETTLE_SECONDS = 5.0
 
 
 def settle_seconds(trigger: BaseTrigger) -> float:
-    """Under `dag.test()` a trigger has no id, and there is no executor."""
-    return 0.0 if trigger.trigger_id is None else SETTLE_SECONDS
+    """Under `dag.test()` there is no executor."""
+    return SETTLE_SECONDS if is_in_triggerer(trigger) else 0.0
