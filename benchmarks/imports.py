@@ -12,6 +12,8 @@ import subprocess
 import sys
 import tempfile
 
+from watching.tables import print_targets
+
 HEAVY = ("paramiko", "requests", "leptonai")
 TARGET_MS = 50
 IMPORTS = {
@@ -39,15 +41,12 @@ def one_round(names, home):
     return milliseconds, modules
 
 
-def print_row(figure, measured, target, is_met):
-    print(f"| {figure} | {measured} | {target} | {'met' if is_met else 'missed'} |")
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=7)
     rounds = parser.parse_args().rounds
-    print(f"Medians of {rounds} rounds\n\n| Import | Measured | Target | |\n|---|--:|--:|---|")
+    print(f"Medians of {rounds} rounds\n")
+    rows = []
     with tempfile.TemporaryDirectory() as home:
         for label, names in IMPORTS.items():
             # This round also writes the bytecode.
@@ -55,8 +54,9 @@ def main():
             times = sorted(one_round(names, home)[0] for _ in range(rounds))
             middle = statistics.median(times)
             measured = f"{middle:.0f} ({times[0]:.0f} to {times[-1]:.0f})"
-            print_row(f"{label}, ms", measured, f"at most {TARGET_MS}", middle <= TARGET_MS)
-            print_row(f"{label}, loads {' or '.join(HEAVY)}", heavy or "none", "none", not heavy)
+            rows.append((f"{label}, ms", measured, f"at most {TARGET_MS}", middle <= TARGET_MS))
+            rows.append((f"{label}, loads {' or '.join(HEAVY)}", heavy or "none", "none", not heavy))
+    print_targets(rows)
 
 
 if __name__ == "__main__":

@@ -29,6 +29,7 @@ import psutil
 from submitting.distance import Distance
 from submitting.launchers import NEMO_RUN, SSH_PROVIDER, Launcher, make_home, order_for, python_with
 from submitting.trees import clone_tree
+from watching.tables import print_targets
 
 from harness.cluster import SlurmCluster
 from harness.machine import run
@@ -205,9 +206,8 @@ def main():
             )
             print_costs(large, large_costs)
             targets += growth_targets(costs, large_costs, bench.memory_above_idle(large))
-    print("\n| Figure | Measured | Target | |\n|---|--:|--:|---|")
-    for figure, measured, target, is_met in targets:
-        print(f"| {figure} | {measured} | {target} | {'met' if is_met else 'missed'} |")
+    print()
+    print_targets(targets)
 
 
 if __name__ == "__main__":
