@@ -35,16 +35,25 @@ def client_of(terminal):
     return client
 
 
-def assert_is_a_terminal(terminal):
-    assert type_in(terminal, "stty size; echo $TERM") == "31 103\nvt100"
+def resize_once(terminal):
+    terminal.setwinsize(40, 120)
+    wait_until(lambda: type_in(terminal, "stty size") == "40 120")
+
+
+def resize_until_it_takes(terminal):
+    """Under load, a single change has been lost on its way into a Podman container."""
 
     def takes_a_new_size():
-        # Under load, a single change has been lost on its way into a Podman container.
         terminal.setwinsize(41, 121)
         terminal.setwinsize(40, 120)
         return any(type_in(terminal, "stty size") == "40 120" for _ in range(10))
 
     wait_until(takes_a_new_size)
+
+
+def assert_is_a_terminal(terminal, resize=resize_once):
+    assert type_in(terminal, "stty size; echo $TERM") == "31 103\nvt100"
+    resize(terminal)
     terminal.sendline("bash -c 'echo is $((1 + 1)); exec sleep 600'")
     terminal.expect("is 2")
     terminal.sendcontrol("z")
@@ -250,7 +259,7 @@ def test_on_this_machine_and_in_podman(gpujobs):
             _, run_dir = submitted(terminal)
             terminal.expect(PROMPT)
             assert type_in(terminal, "ls /in-image; echo $FROM_IMAGE $PLAIN") == "/in-image\nimage ours"
-            assert_is_a_terminal(terminal)
+            assert_is_a_terminal(terminal, resize_until_it_takes)
             terminal.sendline("exit 4")
             terminal.expect("exit=4 kept=yes")
         assert podman.containers(run_dir) == []
