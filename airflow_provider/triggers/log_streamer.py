@@ -119,8 +119,7 @@ class TriggerLogStreamer:
             await self._write_lines([line])
         # The rest of the crowd may arrive during the first rounds.
         while _awaits_first_start(answer.status) and (
-            time.monotonic() - began < 2 * interval
-            or self._executors.startup.backlog >= self._takeovers_per_round
+            time.monotonic() - began < 2 * interval or not self._has_time_for_queued_job
         ):
             answer = await watcher.poll(request, interval)
         # What ends the watch must be seen together with the log and reach the page, so that is polled again.
@@ -131,6 +130,13 @@ class TriggerLogStreamer:
     @property
     def _takeovers_per_round(self) -> int:
         return max(TAKEOVERS_AT_ONCE, int(self.watch.poll_interval * _TAKEOVERS_PER_SECOND))
+
+    @property
+    def _has_time_for_queued_job(self) -> bool:
+        """Whether this round has room for another takeover, and no page had to wait in the last round."""
+        since_postponed = time.monotonic() - self._executors.xcom.last_postponed_at
+        has_room = self._executors.startup.backlog < self._takeovers_per_round
+        return has_room and since_postponed > 1.5 * self.watch.poll_interval
 
     @property
     def _is_airflow_busy(self) -> bool:
@@ -157,6 +163,7 @@ class TriggerLogStreamer:
         self.trigger_progress = replace(self.trigger_progress, progress=progress)
         is_due = bool(monitor.result) or progress.has_new_timers_since(saved)
         if not is_due and self._is_airflow_busy:
+            self._executors.xcom.last_postponed_at = time.monotonic()
             return
         if self.watch.relay_log and monitor.live is None:
             monitor.continue_page(await self._executors.xcom.run(self._load_page), status, time.time())

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import defaultdict
 from dataclasses import replace
 from types import SimpleNamespace
@@ -164,6 +165,27 @@ def test_in_a_crowd_a_log_is_followed_before_the_page_is_loaded_and_no_curve_is_
 
     assert crowd.xcoms["job", LIVE_KEY]["metrics"] == to_json(stored)["metrics"]
     assert crowd.requests["job"][-1].metrics_offset == stored.current_metrics.offset
+
+
+def test_a_queued_job_is_not_taken_over_while_the_page_of_a_running_one_waits(crowd, monkeypatch):
+    is_busy = True
+    monkeypatch.setattr(log_streamer.TriggerLogStreamer, "_is_airflow_busy", property(lambda _: is_busy))
+    # Time advances by rounds, so that a round which is late on a busy machine changes nothing.
+    clock = SimpleNamespace(time=time.time, monotonic=lambda: len(crowd.requests["running"]) / 1000)
+    monkeypatch.setattr(log_streamer, "time", clock)
+
+    async def scenario():
+        nonlocal is_busy
+        crowd.start("running", RUNNING)
+        crowd.start("queued", QUEUED)
+        await until(lambda: crowd.lines["queued"])
+        crowd.thaw.set()
+        await until(lambda: len(crowd.requests["running"]) > 60)
+        assert "queued" not in crowd.calls
+        is_busy = False
+        await until(lambda: {("running", LIVE_KEY), ("queued", LIVE_KEY)} <= crowd.xcoms.keys())
+
+    crowd.run(scenario)
 
 
 def test_a_page_that_is_written_at_once_books_no_turn_of_the_rate_limiter(crowd, monkeypatch):
