@@ -23,8 +23,8 @@ def start_running(task, command=GATED, **arguments):
     return watch
 
 
-def wait_for_output(task, text):
-    wait_until(lambda: text in task.job_log, 120, explain=lambda: f"{task.status}\n{task.job_log}")
+def wait_for_output(task, text, seconds=120):
+    wait_until(lambda: text in task.job_log, seconds, explain=lambda: f"{task.status}\n{task.job_log}")
 
 
 def checkpoint_file(task, name):

@@ -16,6 +16,9 @@ from harness.waiting import wait_until
 
 pytestmark = pytest.mark.usefixtures("loopback_only")
 
+# Ray starts many Python programs, which can take over two minutes beside other work on two cores.
+RAY_START_SECONDS = 300
+
 
 @pytest.fixture
 def job(with_programs):
@@ -94,7 +97,7 @@ def test_a_signal_reaches_the_driver_and_spares_ray(backend, job):
         "setup": f'PATH={Path(sys.executable).parent}:$PATH; echo $PPID >"$JOB_CHECKPOINT_DIR/supervisor"',
     }
     task.start(["python", "driver.py", "0"], **arguments)
-    wait_for_output(task, "The driver is up")
+    wait_for_output(task, "The driver is up", RAY_START_SECONDS)
 
     psutil.Process(int(checkpoint_file(task, "supervisor").read_text())).terminate()
 
@@ -135,7 +138,7 @@ def test_the_cluster_starts_although_its_agent_is_slow(backend, job):
 
     stopped = wait_until(lambda: find_process(task, is_agent), 240, interval=0.05)
     stopped.suspend()
-    wait_for_output(task, "Ray is up")
+    wait_for_output(task, "Ray is up", RAY_START_SECONDS)
 
     assert "too slow" not in task.job_log
     task.run("true", **job)
