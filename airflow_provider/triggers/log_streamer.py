@@ -133,7 +133,7 @@ class TriggerLogStreamer:
 
     @property
     def _has_time_for_queued_job(self) -> bool:
-        """Whether this round has room for another takeover, and no page had to wait in the last round."""
+        """Whether this round has room for another takeover, and no running job waits for its first page."""
         since_postponed = time.monotonic() - self._executors.xcom.last_postponed_at
         has_room = self._executors.startup.backlog < self._takeovers_per_round
         return has_room and since_postponed > 1.5 * self.watch.poll_interval
@@ -162,10 +162,12 @@ class TriggerLogStreamer:
         progress, saved = monitor.progress, self._saved.progress
         self.trigger_progress = replace(self.trigger_progress, progress=progress)
         is_due = bool(monitor.result) or progress.has_new_timers_since(saved)
+        needs_page = self.watch.relay_log and monitor.live is None
         if not is_due and self._is_airflow_busy:
-            self._executors.xcom.last_postponed_at = time.monotonic()
+            if needs_page and progress.has_run:
+                self._executors.xcom.last_postponed_at = time.monotonic()
             return
-        if self.watch.relay_log and monitor.live is None:
+        if needs_page:
             monitor.continue_page(await self._executors.xcom.run(self._load_page), status, time.time())
         # What is urgent goes first. A turn that is booked and then not needed would delay all other jobs.
         await self._post_live_update(monitor, only_urgent=not is_due)

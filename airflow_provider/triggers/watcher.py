@@ -146,7 +146,7 @@ class SerialExecutor:
         self._thread = ThreadPoolExecutor(max_workers=1, thread_name_prefix="gpujobs-airflow")
         # How many calls are running or waiting to run.
         self.backlog = 0
-        # When a caller last put off a call because Airflow was busy, by the monotonic clock.
+        # When a running job last put off its first page because Airflow was busy, by the monotonic clock.
         self.last_postponed_at = -float("inf")
 
     async def run(self, call: Callable[..., T], *arguments: object) -> T:
