@@ -90,6 +90,9 @@ class TriggerLogStreamer:
             )
             # An outage makes each round late, and leaves nothing to relay. So the check waits for its end.
             is_late = not poll_result.error and time.time() - last_round > watch.poll_interval + _LATE_SECONDS
+            # One slow poll makes all jobs late. So many checks would keep the running ones from their logs.
+            if is_late and self._is_airflow_busy and _awaits_first_start(poll_result.status):
+                continue
             if is_late and await self._holder() not in (None, _TRIGGERER_ID):
                 monitor = await self._wait_after_move()
                 continue

@@ -188,6 +188,35 @@ def test_a_queued_job_is_not_taken_over_while_the_page_of_a_running_one_waits(cr
     crowd.run(scenario)
 
 
+def test_after_a_late_round_a_queued_job_waits_until_airflow_has_time_for_its_check(crowd, monkeypatch):
+    is_busy = False
+    monkeypatch.setattr(log_streamer.TriggerLogStreamer, "_is_airflow_busy", property(lambda _: is_busy))
+
+    async def rounds():
+        polls = len(crowd.requests["queued"])
+        await until(lambda: len(crowd.requests["queued"]) > polls + 3)
+
+    async def scenario():
+        nonlocal is_busy
+        crowd.thaw.set()
+        crowd.start("queued", QUEUED)
+        crowd.start("running", RUNNING)
+        await until(lambda: {("running", LIVE_KEY), ("queued", LIVE_KEY)} <= crowd.xcoms.keys())
+        is_busy = True
+        monkeypatch.setattr(log_streamer, "_LATE_SECONDS", -1)
+        await rounds()
+        crowd.calls.clear()
+        crowd.statuses["queued"] = replace(QUEUED, reason="Priority")
+        await rounds()
+        await until(lambda: "running" in crowd.calls)
+        assert "queued" not in crowd.calls and "Priority" not in crowd.lines["queued"][-1]
+        is_busy = False
+        await until(lambda: "Priority" in crowd.lines["queued"][-1])
+        assert "queued" in crowd.calls
+
+    asyncio.run(scenario())
+
+
 def test_a_page_that_is_written_at_once_books_no_turn_of_the_rate_limiter(crowd, monkeypatch):
     asked = []
     monkeypatch.setattr(watcher.WriteRateLimiter, "take", lambda _, writer, __: asked.append(writer))
