@@ -83,16 +83,19 @@ class TriggerLogStreamer:
         watch, startup = self.watch, self._executors.startup
         last_poll = await self._poll_until_turn() if startup.backlog >= TAKEOVERS_AT_ONCE else None
         monitor = await startup.run(self._start_monitor, last_poll)
-        last_round = time.time()
+        last_round, last_status = time.time(), None
         while not monitor.result:
             poll_result = await watcher_for(watch.conn_id).poll(
                 self._poll_request(monitor), monitor.poll_interval(time.time())
             )
             # An outage makes each round late, and leaves nothing to relay. So the check waits for its end.
             is_late = not poll_result.error and time.time() - last_round > watch.poll_interval + _LATE_SECONDS
-            # One slow poll makes all jobs late. So many checks would keep the running ones from their logs.
-            if is_late and self._is_airflow_busy and _awaits_first_start(poll_result.status):
+            # One slow poll makes all jobs late, and so many checks would keep running jobs from their logs.
+            # A new status is never skipped, since it may stop one of the monitor's timers.
+            is_idle = poll_result.status == last_status and _awaits_first_start(last_status)
+            if is_late and is_idle and self._is_airflow_busy:
                 continue
+            last_status = poll_result.status
             if is_late and await self._holder() not in (None, _TRIGGERER_ID):
                 monitor = await self._wait_after_move()
                 continue

@@ -188,7 +188,9 @@ def test_a_queued_job_is_not_taken_over_while_the_page_of_a_running_one_waits(cr
     crowd.run(scenario)
 
 
-def test_after_a_late_round_a_queued_job_waits_until_airflow_has_time_for_its_check(crowd, monkeypatch):
+def test_after_a_late_round_a_queued_job_is_checked_only_if_it_has_news_or_airflow_has_time(
+    crowd, monkeypatch
+):
     is_busy = False
     monkeypatch.setattr(log_streamer.TriggerLogStreamer, "_is_airflow_busy", property(lambda _: is_busy))
 
@@ -206,13 +208,14 @@ def test_after_a_late_round_a_queued_job_waits_until_airflow_has_time_for_its_ch
         monkeypatch.setattr(log_streamer, "_LATE_SECONDS", -1)
         await rounds()
         crowd.calls.clear()
-        crowd.statuses["queued"] = replace(QUEUED, reason="Priority")
         await rounds()
         await until(lambda: "running" in crowd.calls)
-        assert "queued" not in crowd.calls and "Priority" not in crowd.lines["queued"][-1]
-        is_busy = False
+        assert "queued" not in crowd.calls
+        crowd.statuses["queued"] = replace(QUEUED, reason="Priority")
         await until(lambda: "Priority" in crowd.lines["queued"][-1])
-        assert "queued" in crowd.calls
+        assert crowd.calls.count("queued") == 1
+        is_busy = False
+        await until(lambda: crowd.calls.count("queued") > 1)
 
     asyncio.run(scenario())
 
