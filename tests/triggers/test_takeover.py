@@ -78,6 +78,10 @@ class Crowd:
 
         asyncio.run(beside_the_first())
 
+    async def several_more_polls(self, name):
+        polls = len(self.requests[name])
+        await until(lambda: len(self.requests[name]) > polls + 3)
+
     @property
     def backlog(self):
         return watcher.executors_of(self.conn_id).startup.backlog
@@ -134,8 +138,8 @@ def test_a_page_waits_while_many_running_jobs_wait_for_their_takeover(crowd):
         for number in range(TAKEOVERS_AT_ONCE + 1):
             crowd.start(f"new{number}", RUNNING)
         await until(lambda: crowd.backlog > TAKEOVERS_AT_ONCE)
-        crowd.statuses["watched"], polls = replace(QUEUED, reason="Priority"), len(crowd.requests["watched"])
-        await until(lambda: len(crowd.requests["watched"]) > polls + 3)
+        crowd.statuses["watched"] = replace(QUEUED, reason="Priority")
+        await crowd.several_more_polls("watched")
         assert crowd.xcoms["watched", LIVE_KEY]["status"]["reason"] == "Resources"
         crowd.thaw.set()
         await until(lambda: crowd.xcoms["watched", LIVE_KEY]["status"]["reason"] == "Priority")
@@ -194,10 +198,6 @@ def test_after_a_late_round_a_queued_job_is_checked_only_if_it_has_news_or_airfl
     is_busy = False
     monkeypatch.setattr(log_streamer.TriggerLogStreamer, "_is_airflow_busy", property(lambda _: is_busy))
 
-    async def rounds():
-        polls = len(crowd.requests["queued"])
-        await until(lambda: len(crowd.requests["queued"]) > polls + 3)
-
     async def scenario():
         nonlocal is_busy
         crowd.thaw.set()
@@ -206,9 +206,9 @@ def test_after_a_late_round_a_queued_job_is_checked_only_if_it_has_news_or_airfl
         await until(lambda: {("running", LIVE_KEY), ("queued", LIVE_KEY)} <= crowd.xcoms.keys())
         is_busy = True
         monkeypatch.setattr(log_streamer, "_LATE_SECONDS", -1)
-        await rounds()
+        await crowd.several_more_polls("queued")
         crowd.calls.clear()
-        await rounds()
+        await crowd.several_more_polls("queued")
         await until(lambda: "running" in crowd.calls)
         assert "queued" not in crowd.calls
         crowd.statuses["queued"] = replace(QUEUED, reason="Priority")
