@@ -161,7 +161,7 @@ class LifecycleOperator(OperatorWithSpareTries, TemplatedOperator, KeyedOutputOp
         with alarm_between_requests(), as_airflow_failures(), execution.cancel_job_on_failure():
             if after_trigger_error:
                 execution.count_trigger_error()
-            waiter = self._waiter(context, runtime)
+            waiter = self._waiter(runtime)
             result = execution.run(partial(self._lifecycle, runtime), waiter, read_watch_result(event))
         attach_result(context, self.outlets, result)
         return result
@@ -170,13 +170,12 @@ class LifecycleOperator(OperatorWithSpareTries, TemplatedOperator, KeyedOutputOp
         """Build the lifecycle from the rendered arguments."""
         raise NotImplementedError
 
-    def _waiter(self, context: Context, runtime: AirflowRuntime) -> StepWaiter:
+    def _waiter(self, runtime: AirflowRuntime) -> StepWaiter:
         from airflow_provider.operators.execution import StepWaiter
-        from airflow_provider.services.task_instances import LiveStatusStore
 
         trigger = self.trigger_path if parse_switch("deferrable", self.deferrable) else None
         return StepWaiter(
-            trigger, self.execution_timeout, LiveStatusStore(context["ti"]), runtime.note_other_clears
+            trigger, self.execution_timeout, runtime.recorder.live_store, runtime.note_other_clears
         )
 
     def _profile_secret(self, key: str) -> str | None:

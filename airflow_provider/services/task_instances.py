@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any
 
@@ -77,6 +77,7 @@ class LiveStatusStore:
 
     # Without a task instance, nothing is stored.
     task_instance: Any = None
+    _cancelled_jobs: set[str] = field(default_factory=set, init=False, compare=False)
 
     def load(self, job: str) -> LiveStatus:
         """Return the stored status for the job of this name, or an empty one."""
@@ -88,7 +89,9 @@ class LiveStatusStore:
             return LiveStatus(job)
 
     def post_cancel(self, job: str, reason: str) -> None:
-        """Show the job as cancelled, unless it has already ended."""
+        """Show the job as cancelled, unless it has already ended. After this, only its end is posted."""
+        # A killed worker polls on until SIGKILL, and a job may take longer than that to stop.
+        self._cancelled_jobs.add(job)
         live = self.load(job)
         if live.status and live.status.state.is_live:
             self.post(live.cancelled(reason, time.time()))
@@ -115,6 +118,8 @@ class LiveStatusStore:
             self.post(replace(live, status=replace(live.status, failure=failure)))
 
     def post(self, live: LiveStatus) -> None:
+        if live.job in self._cancelled_jobs and live.status and live.status.state.is_live:
+            return
         try:
             if self.task_instance:
                 set_progress_xcom(LIVE_KEY, to_json(live), **ids_of(self.task_instance))
@@ -132,6 +137,7 @@ class XComHistoryRecorder:
         self._history: History | None = None
         self._requested_gpus = 0
         self.console_url: str | None = None
+        self.live_store = LiveStatusStore(self._ti)
 
     def note_scripts(self, scripts: Mapping[str, str]) -> None:
         """Store the scripts of the job that is being submitted."""
@@ -165,8 +171,7 @@ class XComHistoryRecorder:
         past = self._load().find(job.name)
         if past is None or not past.status.state.is_live:
             return
-        live_store, now = LiveStatusStore(self._ti), time.time()
-        live = live_store.load(job.name)
+        live, now = self.live_store.load(job.name), time.time()
         status = replace(with_seen_spans(status, live.status, now), failures={})
         # The history has up to 100 jobs, and only the LiveStatus needs to know which elements have plots.
         kept = replace(status, elements=status.elements and replace(status.elements, plotted=()))
@@ -174,7 +179,7 @@ class XComHistoryRecorder:
         if not past.builds_environment:
             self._emit_metrics(past)
         if past.try_number == self._ti.try_number or status.state is not State.CANCELLED:
-            live_store.post_end(self._connect(past.conn_id), job, live.having_seen(status, now))
+            self.live_store.post_end(self._connect(past.conn_id), job, live.having_seen(status, now))
 
     def note_reuse(self, origin: CachedFrom) -> None:
         """Store whose result the task returns in place of a job."""
@@ -185,7 +190,7 @@ class XComHistoryRecorder:
 
     def note_cancel(self, job: JobRef, reason: str) -> None:
         """Show the job as cancelled, but leave the history open: a retry may find that it had succeeded."""
-        LiveStatusStore(self._ti).post_cancel(job.name, reason)
+        self.live_store.post_cancel(job.name, reason)
 
     def _new_job(self, state: TaskState) -> PastJob:
         job_id = str(state.job.job_id)

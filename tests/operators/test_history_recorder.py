@@ -9,6 +9,7 @@ from unittest.mock import Mock
 
 from airflow.sdk._shared.secrets_masker import _secrets_masker
 
+from airflow_provider import JobOperator
 from airflow_provider.job.errors import Outage, Refused
 from airflow_provider.job.identity import JobRef
 from airflow_provider.job.masking import Masker
@@ -27,7 +28,7 @@ from airflow_provider.lifecycle.history import (
 )
 from airflow_provider.lifecycle.interface import WatchStep
 from airflow_provider.lifecycle.lifecycle import cancel_or_warn
-from airflow_provider.lifecycle.monitor import JobMonitor
+from airflow_provider.lifecycle.monitor import JobMonitor, follow_job
 from airflow_provider.lifecycle.polling import PollResult
 from airflow_provider.operators.runtime import AirflowMasker
 from airflow_provider.runner.render import command_script
@@ -125,6 +126,28 @@ def test_a_job_that_is_given_up_is_shown_as_cancelled_only_if_the_cancel_worked(
 
     assert cancels() == [(JobRef("/runs/a"), "its task was marked failed")]
     assert cancels(side_effect=Outage("It is down.")) == []
+
+
+def test_a_killed_worker_that_polls_on_leaves_its_cancel_on_the_page_until_the_job_ends(monkeypatch):
+    posted = [None]
+    monkeypatch.setattr(task_instances, "XCom", SimpleNamespace(get_one=lambda **_: posted[-1]))
+    monkeypatch.setattr(task_instances, "set_progress_xcom", lambda _, value, **ids: posted.append(value))
+    ti = SimpleNamespace(dag_id="d", run_id="r", task_id="t", map_index=-1)
+    recorder = task_instances.XComHistoryRecorder({"ti": ti, "task_state_store": Store()}, Mock())
+    waiter = JobOperator(task_id="t", command="true", deferrable=False)._waiter(Mock(recorder=recorder))
+    job, shown = JobRef("/runs/a", "1"), []
+    statuses = iter([RUNNING, replace(RUNNING, reason="It is stopping."), JobStatus(State.SUCCEEDED)])
+    poller = Mock(poll=lambda requests: {requests[0]: PollResult(next(statuses))})
+
+    def between_polls(*_):
+        shown.append(waiter.live_store.load(job.name).status.state)
+        if len(shown) == 1:
+            recorder.note_cancel(job, "its task was marked failed")
+
+    follow_job(WatchStep("cluster", job), poller, print, between_polls, live_store=waiter.live_store)
+
+    assert shown == [State.RUNNING, State.CANCELLED]
+    assert waiter.live_store.load(job.name).status.state is State.SUCCEEDED
 
 
 def test_scripts_and_requests_hide_what_rendered_templates_do():
