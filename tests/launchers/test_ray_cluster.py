@@ -61,7 +61,7 @@ def test_two_clusters_share_a_node_and_each_ends_alone(backend, job):
     for task in (wide, narrow):
         wait_until(
             lambda task=task: "The driver is up" in task.job_log or not task.status.state.is_live,
-            120,
+            RAY_START_SECONDS,
             interval=0.5,
         )
         assert task.status.state.is_live, task.job_log
@@ -124,7 +124,7 @@ def test_a_start_that_outlasts_rays_own_time_limit_is_repeated(backend, job):
     task = InMemoryTask(backend)
     task.start("true", **job)
 
-    wait_until(lambda: find_process(task, is_raylet), 120, interval=0.005).suspend()
+    wait_until(lambda: find_process(task, is_raylet), RAY_START_SECONDS, interval=0.005).suspend()
 
     assert task.run("true", **job)["state"] == "succeeded"
     assert "Ray was too slow to start on node 0, and starts again." in task.job_log
