@@ -77,7 +77,7 @@ class LiveStatusStore:
 
     # Without a task instance, nothing is stored.
     task_instance: Any = None
-    _cancelled_jobs: set[str] = field(default_factory=set, init=False, compare=False)
+    _cancel_reasons: dict[str, str] = field(default_factory=dict, init=False, compare=False)
 
     def load(self, job: str) -> LiveStatus:
         """Return the stored status for the job of this name, or an empty one."""
@@ -89,12 +89,10 @@ class LiveStatusStore:
             return LiveStatus(job)
 
     def post_cancel(self, job: str, reason: str) -> None:
-        """Show the job as cancelled, unless it has already ended. After this, only its end is posted."""
+        """Show the job as cancelled, unless it has already ended. Only its real end replaces that."""
         # A killed worker polls on until SIGKILL, and a job may take longer than that to stop.
-        self._cancelled_jobs.add(job)
-        live = self.load(job)
-        if live.status and live.status.state.is_live:
-            self.post(live.cancelled(reason, time.time()))
+        self._cancel_reasons[job] = reason
+        self._show_cancel(self.load(job))
 
     def post_end(self, backend: Backend, job: JobRef, live: LiveStatus, member: str | None = None) -> None:
         """Post `live` with the last metrics of a job that has ended, and log the warnings that are due."""
@@ -118,8 +116,19 @@ class LiveStatusStore:
             self.post(replace(live, status=replace(live.status, failure=failure)))
 
     def post(self, live: LiveStatus) -> None:
-        if live.job in self._cancelled_jobs and live.status and live.status.state.is_live:
-            return
+        if not self._hides_cancel(live):
+            self._write(live)
+        # A signal handler may also have cancelled the job between the check and the write.
+        self._show_cancel(live)
+
+    def _hides_cancel(self, live: LiveStatus) -> bool:
+        return live.job in self._cancel_reasons and live.status is not None and live.status.state.is_live
+
+    def _show_cancel(self, live: LiveStatus) -> None:
+        if self._hides_cancel(live):
+            self._write(live.cancelled(self._cancel_reasons[live.job], time.time()))
+
+    def _write(self, live: LiveStatus) -> None:
         try:
             if self.task_instance:
                 set_progress_xcom(LIVE_KEY, to_json(live), **ids_of(self.task_instance))

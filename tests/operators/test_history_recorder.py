@@ -150,6 +150,24 @@ def test_a_killed_worker_that_polls_on_leaves_its_cancel_on_the_page_until_the_j
     assert waiter.live_store.load(job.name).status.state is State.SUCCEEDED
 
 
+def test_a_cancel_that_overtakes_the_first_post_stays_on_the_page(monkeypatch):
+    store = task_instances.LiveStatusStore(SimpleNamespace(dag_id="d", run_id="r", task_id="t", map_index=-1))
+    posted = [None]
+
+    def write(_key, value, **ids):
+        if posted == [None]:
+            store.post_cancel("a", "its task was marked failed")
+        posted.append(value)
+
+    monkeypatch.setattr(task_instances, "XCom", SimpleNamespace(get_one=lambda **_: posted[-1]))
+    monkeypatch.setattr(task_instances, "set_progress_xcom", write)
+
+    store.post(LiveStatus("a").having_seen(RUNNING, 1000.0))
+
+    shown = store.load("a").status
+    assert (shown.state, shown.reason) == (State.CANCELLED, "its task was marked failed")
+
+
 def test_scripts_and_requests_hide_what_rendered_templates_do():
     secret = 'it\'s "hush" secret'
     _secrets_masker().add_mask(secret)
