@@ -92,11 +92,16 @@ def test_a_failed_job_shows_its_traceback_and_an_open_tab_follows_a_clear(run, o
     run.wait_for("broken", "failed")
     tab = open_tab("broken")
     expect(tab.locator("#failure")).to_contain_text(re.compile("KeyError: 'batch'.*Fix the error", re.DOTALL))
+    # A busy scheduler may queue a resumed try before it hears of the deferral, and then fails that try.
+    # A spare try follows, so the numbers vary.
+    next_try = run.try_number("broken") + 1
 
     run.clear("broken")
 
-    expect(tab.locator("#timeline")).to_contain_text("Try 2")
-    expect(tab.locator("#failure a")).to_have_attribute("href", re.compile(r"try_number=2$"))
+    expect(tab.locator("#timeline")).to_contain_text(f"Try {next_try}")
+    run.wait_for("broken", "failed")
+    last_log = re.compile(rf"try_number={run.try_number('broken')}$")
+    expect(tab.locator("#failure a")).to_have_attribute("href", last_log)
 
 
 def test_a_queued_job_shows_its_start_in_the_visitors_zone(open_tab):
