@@ -116,8 +116,10 @@ kill_helpers() {
 start_signal_detector() {
     (
         close_task_files
-        [[ $cleaner ]] && exec {cleaner}>&-
         trap 'exit' "${JOB_SIGNALS[@]}"
+        trap '' PIPE
+        # A later detector tells the cleaner of itself, since this shell may be killed before it could do so.
+        [[ $cleaner ]] && { echo "$BASHPID" >&"$cleaner"; exec {cleaner}>&-; }
         while read -ru "$questions"; do echo >&"$answers"; done
     ) &>/dev/null &
     detector=$!
@@ -150,7 +152,6 @@ has_signal_reached_all() {
     start_signal_detector
     set +m
     new_detector_until=$(( SECONDS + 2 ))
-    (echo "$detector" >&"$cleaner")
     return 0
 }
 

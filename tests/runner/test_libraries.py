@@ -13,6 +13,7 @@ from airflow_provider.job.spec import build_spec
 from airflow_provider.runner import shell_text
 from airflow_provider.runner.render import task_script
 from airflow_provider.runner.shell_text import assignments, join_libraries
+from harness.waiting import wait_until
 
 LIBRARIES = sorted(PACKAGE_DIR.rglob("*.sh"))
 JOB_SCRIPTS = [
@@ -171,3 +172,17 @@ def test_a_signal_that_slurm_sends_while_the_detector_is_replaced_is_not_repeate
     """
 
     assert call("runner/supervisor.sh", text, SLURM_JOB_ID="1").stdout == answer
+
+
+def test_a_task_that_is_killed_just_as_it_replaces_the_detector_leaves_none():
+    text = """
+        exec 5>/dev/null 6>&5
+        start_command sleep 600
+        add_helper() { echo "$1"; kill -KILL $$; }
+        start_signal_detector
+    """
+
+    detector = call("runner/supervisor.sh", text).stdout.decode().strip()
+
+    assert detector.isdigit()
+    wait_until(lambda: call("runner/basics.sh", f"is_alive {detector}").returncode == 1)
