@@ -87,11 +87,7 @@ def test_marking_a_task_failed_cancels_its_job(airflow, run, job_of):
     job.wait_until_gone()
     assert (job.cancel_reason, run.state("marked")) == ("its task was marked failed", "failed")
     # Airflow 3.4 lets a trigger write XComs only while its task is deferred.
-    shown = (
-        ">Cancelled<"
-        if airflow.api("GET", "/version")["version"].startswith("3.3.")
-        else ">Last seen running<"
-    )
+    shown = ">Cancelled<" if airflow.is_3_3 else ">Last seen running<"
     wait_until(lambda: shown in job_page(airflow, run, "marked"), 120, explain=run.report)
 
 

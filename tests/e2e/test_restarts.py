@@ -117,8 +117,10 @@ def test_jobs_outlive_their_triggerers_with_whole_logs_and_one_login(airflow, cl
         airflow.resize_pool(pool, 0)
         early.let_go()
         early.wait_for("scheduled")
-    for job in jobs:
-        job.run.wait_for_log(job.name, "invoking on_kill")
+    early.run.wait_for_log(early.name, "invoking on_kill")
+    # Airflow 3.3 also calls on_kill for a trigger that has only moved.
+    for job in others:
+        job.run.wait_for_log(job.name, "invoking on_kill" if airflow.is_3_3 else "without on_kill")
     say(others, "said after the move")
     wait_until_relayed(others, "said after the move")
     said = ["attempt 1 is up", "said while stopped", "said while dead", "said while frozen"]

@@ -61,7 +61,8 @@ def test_a_killed_worker_is_continued_and_a_clear_after_it_runs_the_new_code(air
     for job in (killed, cleared):
         job.let_go()
     run.wait("success")
-    assert run.task_instance(cleared.name)["max_tries"] == SPARE_TRIES, "Airflow showed the clear after all"
+    # Airflow 3.3 hides this clear from the task, which is the hard case. Later releases add a try for it.
+    assert run.task_instance(cleared.name)["max_tries"] == SPARE_TRIES + (0 if airflow.is_3_3 else 1)
     assert (killed.starts, "old code" in killed.log()) == ([1], True)
     assert (cleared.starts, "newer code" in cleared.log()) == ([1, 2], True)
 

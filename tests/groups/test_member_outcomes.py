@@ -336,12 +336,11 @@ def test_the_digest_of_a_group_is_the_same_at_each_parse():
 def test_a_members_tries_outlast_an_outage_and_the_retries_of_its_job(shared, outage):
     task = DagSerialization.from_dict(DagSerialization.to_dict(dag_of(**shared))).get_task("rl.trainer")
     began = datetime(2026, 1, 1, tzinfo=UTC)
-    ti = SimpleNamespace(
-        task=task, dag_id="d", task_id="t", logical_date=None, retry_delay_override=None, end_date=began
-    )
+    ti = TaskInstance(task, dag_version_id=None)
+    ti.end_date = began
 
     for ti.try_number in range(1, task.retries + 1):
-        ti.end_date = TaskInstance.next_retry_datetime(ti)
+        ti.end_date = ti.next_retry_datetime()
 
     assert ti.end_date - began > outage
 

@@ -58,6 +58,11 @@ class AirflowDeployment(Service):
             **(env or {}),
         }
 
+    @property
+    def is_3_3(self):
+        """Whether this is Airflow 3.3, for the tests of what later releases do in another way."""
+        return self.api("GET", "/version")["version"].startswith("3.3.")
+
     def add_dag(self, source, dag_id=None):
         """Write a file with one DAG, wait until it is parsed, and return its id.
 

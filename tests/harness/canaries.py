@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from airflow_provider.lifecycle.history import SCRIPTS_KEY, unpack_scripts
+from harness.dag_run import MAP_INDEX
 
 SHAPES = {
     "plain": "{}",
@@ -85,7 +86,9 @@ class Canaries:
 
     def in_pages(self, airflow, dag_ids):
         leaks = self.in_text("the list of jobs", airflow.api.page("/gpujobs/jobs"))
-        sql = "SELECT dag_id, run_id, task_id, map_index FROM task_instance WHERE dag_id = ANY(%s)"
+        sql = (
+            f"SELECT DISTINCT dag_id, run_id, task_id, {MAP_INDEX} FROM task_instance WHERE dag_id = ANY(%s)"
+        )
         for dag_id, run_id, task_id, index in airflow.database.query(sql, list(dag_ids)):
             page = airflow.api.page(
                 f"/gpujobs/dags/{dag_id}/job", run_id=run_id, task_id=task_id, map_index=index

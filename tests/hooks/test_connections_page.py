@@ -39,7 +39,7 @@ class ConnectionsPage:
         return json.loads(self.row(conn_id)["extra"])
 
     def test(self, conn_id):
-        if not self._airflow.api("GET", "/version")["version"].startswith("3.3."):
+        if not self._airflow.is_3_3:
             return self._client.post("/api/v2/connections/test", json={"connection_id": conn_id})
         row = self.row(conn_id)
         body = {name: value or "" for name, value in row.items() if name != "team_name"}

@@ -62,10 +62,11 @@ def test_a_person_launches_watches_and_cancels_a_job(airflow, cluster, browser):
     page, tab = visitor.page, visitor.frame
 
     run_id = launch(page, nodes="2", gpus_per_node="1", extra_args="--steps 9000")
-    page.goto(f"/dags/{dag_id}/runs/{quote(run_id)}/tasks/train")
+    task_page = f"/dags/{dag_id}/runs/{quote(run_id)}/tasks/train"
+    page.goto(task_page)
     assert_grows(lambda: logged_step(page))
 
-    page.get_by_role("link", name="Details").click()
+    page.goto(f"{task_page}/details")
     page.get_by_role("link", name="Job page").click()
     expect(tab.locator("#summary")).to_contain_text(re.compile(r"Running.*GPUs\s*2", re.DOTALL))
     job_id = tab.get_by_role("heading", level=1).inner_text().removeprefix("Job ")
@@ -78,7 +79,10 @@ def test_a_person_launches_watches_and_cancels_a_job(airflow, cluster, browser):
     mark_failed(page)
     [name] = {job.name for job in cluster.jobs("train") if job.id == job_id}
     cluster.assert_recorded(name, "CANCELLED")
-    expect(tab.locator("#summary .badge")).to_have_text("Cancelled")
+    # Airflow 3.4 lets a trigger write XComs only while its task is deferred.
+    expect(tab.locator("#summary .badge")).to_have_text(
+        "Cancelled" if airflow.is_3_3 else "Last seen running"
+    )
     assert visitor.foreign_requests == []
     assert visitor.complaints == []
     page.context.close()
